@@ -1,0 +1,153 @@
+"""All that we ever heard about a patient, and the timeline that it made at any one point."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import cached_property
+from typing import TypeAlias
+
+from msgspec import structs
+
+from wardwire.timeline.facts import VOID, Alias, Fact, Kind
+from wardwire.timeline.identity import EVERYTHING, AsOf, Person, Register
+from wardwire.timeline.instants import DAWN, Instant, to_datetime
+from wardwire.timeline.twins import Lineage, without_twins
+from wardwire.timeline.versions import current, overlay, revision_order, threads
+
+# Attaches concepts and converts units. One fact can become two, as "120/80" does.
+Mapping: TypeAlias = Callable[[Fact], Sequence[Fact]]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One person's current facts as they were known at `as_of`, in the order that they happened."""
+
+    person: Person
+    as_of: AsOf
+    facts: Sequence[Fact]
+    changed_at: Instant = DAWN  # when the last version or link behind it became known
+
+    @property
+    def now(self) -> Instant:
+        return self.as_of.time
+
+    @cached_property
+    def _by_concept(self) -> dict[str | None, list[Fact]]:
+        index: defaultdict[str | None, list[Fact]] = defaultdict(list)
+        for fact in self.facts:
+            if fact.kind == "observation" and (fact.observed_at or DAWN) <= self.now:
+                index[fact.concept].append(fact)
+        return index
+
+    def series(self, concept: str) -> Sequence[Fact]:
+        """The usable results of one concept."""
+        return self._by_concept.get(concept, ())
+
+    def of_kind(self, kind: Kind, group: str | None = None) -> list[Fact]:
+        return [fact for fact in self.facts if fact.kind == kind and (group is None or group in fact.groups)]
+
+    @cached_property
+    def patient(self) -> Fact | None:
+        return next((fact for fact in self.facts if fact.kind == "patient"), None)
+
+    @property
+    def has_died(self) -> bool:
+        return bool(self.patient and self.patient.status == "deceased" and (self.patient.ended_at or DAWN) <= self.now)
+
+    def age_at(self, instant: Instant) -> float | None:
+        born = self.patient.details.get("birth_date") if self.patient else None
+        if not born:
+            return None
+        return (to_datetime(instant).date() - date.fromisoformat((born + "-01-01")[:10])).days / 365.25
+
+    def rewound(self, time: Instant) -> "Timeline":
+        """The same facts at an earlier time: `time`, or when they last changed if that is later."""
+        time = min(self.now, max(time, self.changed_at))
+        return replace(self, as_of=AsOf(time, self.as_of.seq))
+
+
+@dataclass
+class History:
+    """Every version filed under an alias or its relatives."""
+
+    alias: Alias
+    register: Register
+    versions: Sequence[Fact]
+    mapping: Mapping
+    _mapped: dict[int, tuple[Fact, Sequence[Fact]]] = field(default_factory=dict)
+
+    def timeline(self, as_of: AsOf = EVERYTHING) -> Timeline:
+        person = self.register.person(self.alias, as_of)
+        lineages: list[Lineage] = []
+        demographics: list[Fact] = []
+        known = list(self.known(as_of))
+        links = self.register.links(self.alias, as_of)
+        changed_at = max([DAWN, *(fact.known_at for fact in known), *(link.known_at for link in links)])
+        for thread in threads(known):
+            if thread[0].kind == "patient":
+                demographics += current(thread)
+                continue
+            for fact in (mapped for part in current(thread) for mapped in self._map(part)):
+                earlier = [old for version in thread for old in self._map(version)] if len(thread) > 1 else []
+                lineages += _lineages(fact, earlier)
+        facts = [fact for fact in without_twins(lineages) if fact.status not in VOID]
+        facts.sort(key=_clinical_order)
+        if demographics := [fact for fact in demographics if fact.status not in VOID]:
+            facts.insert(0, _one_patient(demographics, person))
+        return Timeline(person, as_of, facts, changed_at)
+
+    def known(self, as_of: AsOf = EVERYTHING) -> Iterator[Fact]:
+        """The person's versions, after any moves of a visit or an account between patients."""
+        time, seq = as_of
+        facts: Iterable[Fact] = (
+            fact if fact.known_at <= time else fact.unfinished()
+            for fact in self.versions
+            if fact.seq <= seq and (fact.known_at if fact.opened_at is None else fact.opened_at) <= time
+        )
+        for move in self.register.links(self.alias, as_of):
+            if move.kind == "move":
+                donor = self.register.person(move.alias, as_of).aliases
+                facts = [
+                    structs.replace(
+                        fact,
+                        alias=fact.alias if move.to in donor else move.to,
+                        encounter=move.new_visit or fact.encounter,
+                    )
+                    if fact.alias in donor and _is_part_of(fact, move.visit, move.account)
+                    else fact
+                    for fact in facts
+                ]
+        aliases = self.register.person(self.alias, as_of).aliases
+        return (fact for fact in facts if fact.alias in aliases)
+
+    def _map(self, fact: Fact) -> Sequence[Fact]:
+        # A replay asks for hundreds of timelines from one history. Holding the fact keeps its id() its own.
+        cached = self._mapped.get(id(fact))
+        if cached is None:
+            cached = self._mapped[id(fact)] = fact, self.mapping(fact)
+        return cached[1]
+
+
+def _lineages(fact: Fact, earlier: list[Fact]) -> list[Lineage]:
+    if fact.status not in VOID or not earlier:
+        return [Lineage(fact, [old for old in earlier if old.part == fact.part])]
+    # A withdrawal need not repeat the parts that it takes back, and each of them may have a twin.
+    parts = dict.fromkeys(old.part for old in earlier)
+    return [Lineage(fact, [old for old in earlier if old.part == part]) for part in parts]
+
+
+def _is_part_of(fact: Fact, visit: str, account: str) -> bool:
+    return fact.encounter == visit if visit else fact.details.get("account") == account
+
+
+def _clinical_order(fact: Fact) -> tuple[int, int, str, str]:
+    return DAWN if fact.observed_at is None else fact.observed_at, fact.revised_at, fact.key, fact.part
+
+
+def _one_patient(records: list[Fact], person: Person) -> Fact:
+    """The surviving record's demographics, with gaps filled from the others. A death on any record stands."""
+    records.sort(key=lambda fact: (fact.alias not in person.retired, revision_order(fact)))
+    patient = overlay(records)
+    death = next((fact for fact in reversed(records) if fact.status == "deceased"), None)
+    return structs.replace(patient, status="deceased", ended_at=death.ended_at) if death else patient
