@@ -1,0 +1,1 @@
+"""Bytes to facts, results to bytes, and their transports."""
