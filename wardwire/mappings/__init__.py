@@ -1,0 +1,1 @@
+"""Concepts, units, categories and code groups. Their tables are data files."""
