@@ -1,0 +1,1 @@
+"""The store, intake, triggers, schedule, outbox, replay and the model registry."""

@@ -1,0 +1,13 @@
+"""Describing our own faults without the patient data that an exception's text may hold."""
+
+import sqlite3
+import traceback
+from pathlib import Path
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(cause := error.__cause__, sqlite3.OperationalError):
+        return f"the database said: {cause}"  # such as "database or disk is full"
+    frames = traceback.extract_tb(error.__traceback__)
+    where = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[:-4:-1])
+    return f"{type(error).__name__} at {where}"

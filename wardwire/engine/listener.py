@@ -1,0 +1,61 @@
+"""Answering HL7 frames: read, journal, sync, and only then acknowledge."""
+
+import asyncio
+import io
+import socket
+from functools import partial
+
+from wardwire.adapters.files import Item
+from wardwire.adapters.hl7v2 import mllp
+from wardwire.adapters.hl7v2.acks import ack_codes, write_ack
+from wardwire.adapters.hl7v2.batches import split_messages
+from wardwire.adapters.hl7v2.framing import Frame
+from wardwire.adapters.hl7v2.header import peek
+from wardwire.engine.clock import wall_time
+from wardwire.engine.intake import Arrival
+from wardwire.engine.service import NotStored, Service
+from wardwire.timeline.reading import Problem
+
+_NOT_STORED = Problem("internal", "the message could not be stored; send it again")
+
+
+async def listen_mllp(service: Service, listener: socket.socket) -> asyncio.Server:
+    limits = service.site.config.limits
+    return await mllp.listen(
+        listener, partial(_answer, service), limit=limits.message_bytes, frame_timeout_s=limits.frame_seconds
+    )
+
+
+async def _answer(service: Service, frames: list[Frame]) -> list[bytes]:
+    by_frame = [[service.intake.receive(item) for item in _items(frame)] for frame in frames]
+    failure = None
+    try:
+        await service.accept([arrival for arrivals in by_frame for arrival in arrivals])
+    except NotStored:
+        failure = _NOT_STORED
+    replies = []
+    for frame, arrivals in zip(frames, by_frame, strict=True):
+        acks = [ack for arrival in arrivals for ack in _acks(service, arrival, failure)]
+        if acks and (len(arrivals) > 1 or frame.content.startswith((b"FHS", b"BHS"))):
+            # One frame gets one frame back, so a batch is answered with a batch.
+            acks = [b"BHS|^~\\&\r" + b"".join(acks) + b"BTS|%d\r" % len(acks)]
+        replies += acks
+    return replies
+
+
+def _items(frame: Frame) -> list[Item]:
+    content = frame.content
+    if frame.problem or b"\0" in content[:6] or (content.startswith(b"MSH") and content.count(b"MSH") == 1):
+        return [Item("hl7", content, "mllp", 0, frame.problem)]
+    lines = (line.encode("latin-1") for line in io.StringIO(content.decode("latin-1"), newline=""))
+    pieces = [Item("hl7", piece.raw, "mllp", 0, piece.problem) for piece in split_messages(lines, len(content))]
+    return pieces or [Item("hl7", content, "mllp", 0, Problem("missing", "the frame has no message in it"))]
+
+
+def _acks(service: Service, arrival: Arrival, failure: Problem | None) -> list[bytes]:
+    entry, reading = arrival
+    msh, problems = peek(entry.raw), [failure] if failure else reading.problems
+    policy = service.intake.senders.get(reading.source).ack
+    return [
+        write_ack(msh, code, problems, wall_time(), service.site.is_test) for code in ack_codes(msh, problems, policy)
+    ]

@@ -1,0 +1,116 @@
+"""Working through the backlog and the schedule, in the order that things happened."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import OperationalError
+
+from wardwire.engine.clock import Clock
+from wardwire.engine.faults import describe
+from wardwire.engine.filing import Filer
+from wardwire.engine.intake import Arrival, Intake
+from wardwire.engine.scoring import Scoring
+from wardwire.engine.site import Site
+from wardwire.engine.store import decisions, journal
+from wardwire.engine.store.database import get_setting, put_setting
+from wardwire.engine.store.journal import Entry
+from wardwire.timeline.instants import DAWN
+from wardwire.timeline.reading import Problem
+
+log = logging.getLogger(__name__)
+
+# The journal waits while a transaction is open, so each is kept short.
+_MOST_ENTRIES = 128
+_MOST_REVIEWS = 32
+_MOST_HANDED_OVER = 4096
+
+
+class Worker:
+    """An entry leaves the backlog in the transaction that stores its facts, decisions and outbox rows."""
+
+    def __init__(self, site: Site, clock: Clock, on_output: Callable[[str], None] = lambda destination: None) -> None:
+        self._site, self._clock, self._on_output = site, clock, on_output
+        self._intake = Intake(site, clock)
+        self._filer = Filer(site.config.limits.future_minutes)
+        self._readings: dict[int, Arrival] = {}
+        self._suspects = 0  # entries to take one at a time, to find the one that made a batch fail
+        site.settle_maps()
+        self.deployments = site.deployments()
+        with site.database.read() as connection:
+            clock.reach(int(get_setting(connection, "feed_time") or DAWN))
+
+    def hand_over(self, arrivals: Sequence[Arrival]) -> None:
+        """Save a second reading of entries that have just been journaled."""
+        if len(self._readings) < _MOST_HANDED_OVER:
+            self._readings.update({arrival.entry.seq: arrival for arrival in arrivals})
+
+    def drain(self) -> None:
+        while self.step():
+            pass
+
+    def step(self) -> bool:
+        """Do one transaction's work, and say whether there was any. Raises only if the database does."""
+        # Before looking at the backlog: whatever arrives after this look arrives after this time.
+        now = self._clock.now()
+        with self._site.database.read() as connection:
+            entries = journal.waiting(connection, 1 if self._suspects else _MOST_ENTRIES)
+            seq = journal.last_seq(connection)
+            due = None if entries else decisions.earliest(connection, (it.model.name for it in self.deployments))
+        if not entries and not (due and due[2] <= now):
+            return False
+        arrivals = [self._readings.get(entry.seq) or self._intake.read_again(entry) for entry in entries]
+        # Earlier ones too, since a hand-over can come just after the worker has read that entry for itself.
+        for used in [seq for seq in list(self._readings) if entries and seq <= entries[-1].seq]:
+            del self._readings[used]
+        try:
+            with self._site.database.write() as connection:
+                scoring = self._work(connection, arrivals, now, seq)
+        except Exception as error:
+            self._filer = Filer(self._site.config.limits.future_minutes)
+            if isinstance(error, OperationalError) or not entries:
+                raise
+            self._isolate(entries, error)
+            return True
+        self._suspects = max(self._suspects - 1, 0)
+        for entry in entries:
+            self._clock.reach(entry.received_at)
+        for destination in scoring.destinations:
+            self._on_output(destination)
+        return True
+
+    def _work(self, connection: Connection, arrivals: list[Arrival], now: int, last_seq: int) -> Scoring:
+        patients, on_feed_time = self._site.patients(connection), self._clock.follows_feed
+        scoring = Scoring(self._site, connection, patients, self._filer.facts, self.deployments)
+        if not arrivals:
+            scoring.run_due(now, now, last_seq, _MOST_REVIEWS)
+            return scoring
+        # The settings may have changed since it was acknowledged.
+        refused = [(entry.seq, reading.problems[0]) for entry, reading in arrivals if reading.refused]
+        journal.add_findings(connection, refused, is_held=True)
+        batch = self._filer.file(connection, patients, self._site.mapper(connection), arrivals)
+        scoring.prepare(min(entry.received_at for entry, _ in arrivals))
+        for filed in batch:
+            arrived_at = filed.entry.received_at
+            # A feed's clock jumps, and each step that it passes is decided at its own time. After real downtime
+            # those steps are over, and only the current one is worth deciding.
+            not_before = now if on_feed_time and now != DAWN else arrived_at
+            while not scoring.run_due(arrived_at - 1, not_before, filed.entry.seq - 1, _MOST_REVIEWS):
+                pass
+            scoring.after(filed, on_patient_time=on_feed_time)
+            now = now if arrived_at == DAWN else arrived_at
+        journal.dequeue(connection, batch[-1].entry.seq)
+        if on_feed_time:
+            put_setting(connection, "feed_time", str(now))
+        return scoring
+
+    def _isolate(self, entries: list[Entry], error: Exception) -> None:
+        if len(entries) > 1:
+            self._suspects = len(entries)
+            return
+        seq, self._suspects = entries[0].seq, 0
+        log.error("journal entry %d is in quarantine: %s", seq, describe(error))
+        with self._site.database.write() as connection:
+            problem = Problem("internal", f"Wardwire failed to file it: {describe(error)}")
+            journal.add_findings(connection, [(seq, problem)], is_held=True)
+            journal.dequeue(connection, seq)

@@ -1,0 +1,1 @@
+"""The model contract, bundles, and the models themselves."""

@@ -1,0 +1,109 @@
+"""A trained model on disk: a manifest, an ONNX graph to serve, and safetensors weights to train on from.
+
+Nothing in a bundle is code or a pickle. Its id is the hash of its manifest, which holds the hash of each file.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+MANIFEST, NETWORK, WEIGHTS = "manifest.json", "network.onnx", "weights.safetensors"
+STARTERS = Path(__file__).parent / "starters"
+
+
+class BundleError(Exception):
+    pass
+
+
+class Provenance(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    origin: Literal["simulator", "public", "site"]
+    description: str
+    seed: int
+    patients: int
+    examples: int
+    events: int
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: Literal[1] = 1
+    model: str
+    feature_version: int
+    feature_names: dict[str, list[str]]
+    units: dict[str, str]  # of each concept that it takes
+    catalogue_version: str
+    provenance: Provenance
+    parameters: dict[str, float]  # learned outside the network, such as a threshold
+    metrics: dict[str, float]
+    files: dict[Literal["network.onnx", "weights.safetensors"], str]  # SHA-256
+
+
+@dataclass(frozen=True)
+class Trained:
+    files: Mapping[str, bytes]
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+class Bundle:
+    def __init__(self, manifest_json: bytes, files: Mapping[str, bytes]) -> None:
+        self.id = hashlib.sha256(manifest_json).hexdigest()[:12]
+        self.manifest = Manifest.model_validate_json(manifest_json)
+        self.files = {**files, MANIFEST: manifest_json}
+
+    @classmethod
+    def of(cls, trained: Trained, **described: Any) -> "Bundle":
+        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in trained.files.items()}
+        fields = {"parameters": trained.parameters, "metrics": trained.metrics, "files": hashes}
+        return cls(
+            Manifest.model_validate(described | fields).model_dump_json(indent=1).encode() + b"\n", trained.files
+        )
+
+    @classmethod
+    def load(cls, folder: Path, expected_id: str | None = None) -> "Bundle":
+        try:
+            manifest_json = (folder / MANIFEST).read_bytes()
+            manifest = Manifest.model_validate_json(manifest_json)
+            bundle = cls(manifest_json, {name: (folder / name).read_bytes() for name in manifest.files})
+        except OSError as error:
+            raise BundleError(f"{error.filename}: {error.strerror}") from None
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise BundleError(f"{folder / MANIFEST}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        if expected_id not in (None, bundle.id):
+            raise BundleError(f"{folder / MANIFEST} is damaged: it has changed since bundle {expected_id} was stored")
+        for name, expected in manifest.files.items():
+            if hashlib.sha256(bundle.files[name]).hexdigest() != expected:
+                raise BundleError(f"{folder / name} is damaged: its SHA-256 is not the one in {MANIFEST}")
+        return bundle
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        # The manifest is written last, so that a folder that has one is whole.
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+
+    @cached_property
+    def session(self) -> Any:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        # The networks are small. One thread is faster, and adds in the same order every time.
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 3
+        return onnxruntime.InferenceSession(self.files[NETWORK], options, providers=["CPUExecutionProvider"])
+
+    def run(self, **inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        output: NDArray[np.float32] = self.session.run(None, inputs)[0]
+        return output

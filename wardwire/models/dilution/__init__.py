@@ -1,0 +1,1 @@
+"""Troponin dilution: will this sample read over range?"""

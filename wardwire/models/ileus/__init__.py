@@ -1,0 +1,1 @@
+"""Postoperative ileus after colorectal surgery."""

@@ -1,0 +1,55 @@
+"""Six GRU-D members on the paper's class-weighted loss, then calibration."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+
+from wardwire.models.bundle import Trained
+from wardwire.models.contract import Example
+from wardwire.models.grud import GruD
+from wardwire.models.grud_training import Course, Regimen, fit, last_logits
+from wardwire.models.ileus.features import DRUGS, MEASURES, SERIES_NAMES, STATIC_NAMES, STEP, STEPS_BEFORE
+from wardwire.models.networks import bundle_files
+from wardwire.models.splits import patient_folds
+from wardwire.timeline.instants import DAY
+
+MEMBERS = 6
+_HIDDEN = 32
+_CONTINUOUS = {"days_since_surgery", *MEASURES, "surgery_hours"}
+
+
+def new_network() -> GruD:
+    return GruD(len(SERIES_NAMES), len(STATIC_NAMES), _HIDDEN, MEMBERS, steps_per_unit=DAY / STEP)
+
+
+def _course(example: Example) -> Course:
+    return Course(example.arrays["values"], example.arrays["static"], example.label, STEPS_BEFORE + 1)
+
+
+def train(examples: Sequence[Example], seed: int) -> Trained:
+    torch.manual_seed(seed)
+    folds = patient_folds((example.patient for example in examples), MEMBERS, seed)
+    # An episode's last decision before onset holds all its earlier steps, and the loss is over each of them.
+    in_time = sorted(range(len(examples)), key=lambda at: examples[at].decided_at)
+    last = list({examples[at].episode: at for at in in_time}.values())
+    courses = [_course(examples[at]) for at in last]
+
+    network = new_network()
+    values, static = np.concatenate([it.values for it in courses]), np.stack([it.static for it in courses])
+    # A drug that is not recorded was not given, so doses decay to none and not to their mean.
+    doses = [name in DRUGS for name in SERIES_NAMES]
+    values[:, doses] = np.nan_to_num(values[:, doses])
+    network.scale_values.fit(torch.from_numpy(values), torch.tensor([name in _CONTINUOUS for name in SERIES_NAMES]))
+    network.scale_static.fit(torch.from_numpy(static), torch.tensor([name in _CONTINUOUS for name in STATIC_NAMES]))
+    fit(network, courses, folds[last], Regimen(), seed)
+
+    # Class weights inflate the raw output. Each decision is calibrated as it was known at its own time,
+    # on the member that did not train on that patient.
+    logits = last_logits(network, [_course(example) for example in examples])[folds, range(len(examples))]
+    platt = LogisticRegression(C=1e4).fit(logits[:, None].numpy(), [example.label for example in examples])
+    network.calibration.copy_(torch.tensor([platt.coef_[0, 0], platt.intercept_[0]]))
+    shape = (3, 5, len(SERIES_NAMES))
+    sample = {"carried": torch.zeros(shape), "age": torch.ones(shape), "static": torch.zeros(3, len(STATIC_NAMES))}
+    return Trained(bundle_files(network, sample))
