@@ -1,0 +1,3 @@
+from wardwire.cli.main import main
+
+main()

@@ -1,0 +1,64 @@
+"""The entry point. Exit status: 0 done, 1 some input was refused or a check failed, 2 wrong call."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from wardwire import __version__
+from wardwire.cli import files, repairs, simulation, sites
+from wardwire.cli.common import REFUSED, WRONG_CALL, say
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for commands in (simulation.app, sites.app, files.app):
+    app.add_typer(commands)
+app.add_typer(repairs.quarantine, name="quarantine")
+app.add_typer(repairs.patients, name="patients")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"wardwire {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def wardwire(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """HL7 v2 and FHIR R4 feeds in; patient timelines and clinical model results out."""
+
+
+def _explain(error: Exception) -> tuple[str, int] | None:
+    """The message and exit status for a fault that is the user's to mend."""
+    from sqlalchemy.exc import DatabaseError
+
+    from wardwire.engine.charts import NotFound
+    from wardwire.engine.config import SiteError
+    from wardwire.engine.store.database import SchemaError
+    from wardwire.mappings.sitemaps import MapError
+    from wardwire.models.bundle import BundleError
+    from wardwire.spreadsheets import SheetError
+
+    if isinstance(error, SiteError | SchemaError | SheetError):
+        return str(error), WRONG_CALL
+    if isinstance(error, MapError | BundleError | NotFound):
+        return str(error), REFUSED
+    if isinstance(error, DatabaseError):
+        return f"the site's database: {error.orig}", REFUSED
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error), REFUSED
+    return None
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        app(prog_name="wardwire")
+    except Exception as error:
+        explained = _explain(error)
+        if explained is None:
+            raise
+        say(f"wardwire: {explained[0]}")
+        sys.exit(explained[1])

@@ -1,0 +1,1 @@
+"""HTTP: a thin front on the engine."""
