@@ -41,12 +41,10 @@ from wardwire.timeline.registration import register_chart
 
 HANG_SECONDS = 10
 WORDS = [
-    *'| ^ ~ \\ & "" \r \n \\X00\\ \\XFF\\ \\.br\\ MSH PID MRG OBX ORC OBR SPM PR1 RXA A40 A45 A37 A03 SN NM TS ED C W U'.split(
-        " "
-    ),
-    *"0 -1 1e308 1e-999 9e99 NaN ٣ ² µ \0 <> >^ 120/80 1,000 9999 0000 20260231 99991231235959 18000101000000+2359".split(
-        " "
-    ),
+    *'| ^ ~ \\ & "" \r \n \\X00\\ \\XFF\\ \\.br\\'.split(" "),
+    *"MSH PID MRG OBX ORC OBR SPM PR1 RXA A40 A45 A37 A03 SN NM TS ED C W U".split(" "),
+    *"0 -1 1e308 1e-999 9e99 NaN ٣ ² µ \0 <> >^ 120/80 1,000".split(" "),
+    *"9999 0000 20260231 99991231235959 18000101000000+2359".split(" "),
     *(
         "2026-13",
         "2026-03-01T25:00:00Z",

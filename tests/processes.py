@@ -6,10 +6,12 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from wardwire.adapters.hl7v2.framing import Deframer
+from wardwire.engine.site import Site
+from wardwire.engine.status import status
 
 COMMAND = [sys.executable, "-m", "wardwire"]
 
@@ -31,6 +33,13 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition did not come about"
         time.sleep(0.03)
     return outcome
+
+
+def settled(folder):
+    with closing(Site.open(folder)) as site:
+        return wait_for(
+            lambda: not (counts := status(site))["backlog"] and not counts["outbox_pending"] and counts, 300
+        )
 
 
 class Server(NamedTuple):

@@ -21,10 +21,9 @@ from hl7.client import MLLPClient
 
 from tests.builders import bundle, message, observation, obx, order, patient, pid, result, troponin
 from tests.conftest import PEER
-from tests.processes import Wire, json_lines, run, serve, wait_for
+from tests.processes import Wire, json_lines, run, serve, settled, wait_for
 from wardwire.adapters.hl7v2.framing import frame
 from wardwire.engine.site import Site
-from wardwire.engine.status import status
 from wardwire.simulator import hospital, receivers
 from wardwire.simulator.dialects import DIALECTS
 
@@ -34,11 +33,6 @@ def new_site(folder, settings="", is_test=True, **destinations):
     with (folder / "wardwire.toml").open("a") as file:
         file.write(settings)
     return folder
-
-
-def settled(folder):
-    with closing(Site.open(folder)) as site:
-        return wait_for(lambda: not (counts := status(site))["backlog"] and not counts["outbox_pending"] and counts)
 
 
 def values(folder, name):

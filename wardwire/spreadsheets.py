@@ -10,6 +10,10 @@ _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 30
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_SCIENTIFIC = re.compile(r"\d([.,]\d+)?E\+\d+")
+_COMMA_DECIMAL = re.compile(r"\d+,\d+")
+
+ROUNDED = "was rounded by a spreadsheet; format the column as text"
 
 
 class SheetError(Exception):
@@ -30,6 +34,16 @@ class Sheet(NamedTuple):
 
 def column_name(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.strip().strip("\ufeff").lower())
+
+
+def is_rounded(name: str) -> bool:
+    """Whether a long code or id has been turned into a number such as 3.04E+11, and so has lost digits."""
+    return bool(_SCIENTIFIC.fullmatch(name))
+
+
+def with_point(code: str) -> str:
+    """Where decimals have a comma, a spreadsheet saves the code 560.1 as 560,1."""
+    return code.replace(",", ".") if _COMMA_DECIMAL.fullmatch(code) else code
 
 
 def read_sheet(file: Iterable[str], name: str, is_header: Callable[[set[str]], bool], wanted: str) -> Sheet:

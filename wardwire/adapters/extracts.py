@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from wardwire.adapters.dates import to_iso
 from wardwire.adapters.files import BROKEN_FILE, Item, open_file
 from wardwire.adapters.rows import DETAILS, STATUSES, Row
-from wardwire.spreadsheets import Sheet, SheetError, column_name, read_sheet
+from wardwire.spreadsheets import ROUNDED, Sheet, SheetError, column_name, is_rounded, read_sheet, with_point
 from wardwire.timeline.facts import Kind
 from wardwire.timeline.numbers import read_number
 from wardwire.timeline.reading import Problem, Refusal
@@ -24,8 +24,7 @@ _PLAIN = ("patient", "authority", "id", "encounter", "system", "code", "name", "
 _FIELDS = (*_PLAIN, *_TIMES, *DETAILS, "status", "value", "comparator")
 _COLUMN = re.compile(r"\{([^{}]+)\}")
 _SEXES = {"f": "female", "female": "female", "m": "male", "male": "male", "o": "other", "other": "other"}
-_SPREADSHEET_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+")
-_WHOLE_NUMBER = re.compile(r"\d+\.0")
+_WHOLE_NUMBER = re.compile(r"\d+[.,]0")
 
 
 class _Section(BaseModel):
@@ -139,10 +138,12 @@ class _TableReader:
     def _row(self, cells: dict[str, str]) -> Row:
         fields, kind = self._fill(cells), self._table.kind
         for field in ("patient", "encounter", "id", "code"):
-            if _SPREADSHEET_NUMBER.fullmatch(fields.get(field, "")):
-                raise Refusal("datatype", "was rounded by a spreadsheet; export the column as text", field)
+            if is_rounded(fields.get(field, "")):
+                raise Refusal("datatype", ROUNDED, field)
             if field != "code" and _WHOLE_NUMBER.fullmatch(fields.get(field, "")):
-                fields[field] = fields[field].removesuffix(".0")  # from a column of floats
+                fields[field] = fields[field][:-2]  # from a column of floats
+        if "code" in fields:
+            fields["code"] = with_point(fields["code"])
         if "patient" not in fields or ("authority" in self._templates and "authority" not in fields):
             raise Refusal("missing", "is empty, or has no authority", "patient")
         if kind not in ("patient", "encounter") and not fields.keys() & {"code", "name"}:

@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from wardwire import __version__
-from wardwire.cli import files, repairs, simulation, sites
+from wardwire.cli import files, maps, repairs, simulation, sites
 from wardwire.cli.common import REFUSED, WRONG_CALL, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for commands in (simulation.app, sites.app, files.app):
     app.add_typer(commands)
+app.add_typer(maps.app, name="maps")
 app.add_typer(repairs.quarantine, name="quarantine")
 app.add_typer(repairs.patients, name="patients")
 

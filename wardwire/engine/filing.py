@@ -15,7 +15,7 @@ from wardwire.engine.store.facts import Facts
 from wardwire.engine.store.journal import Entry
 from wardwire.engine.store.patients import Patients
 from wardwire.mappings.mapper import Mapper
-from wardwire.timeline.facts import VOID, Alias, Fact, Kind
+from wardwire.timeline.facts import Alias, Fact, Kind
 from wardwire.timeline.identity import AsOf, Identifier, Link
 from wardwire.timeline.instants import DAWN, MINUTE, NEVER
 from wardwire.timeline.reading import Chart, Problem, Referent, Refusal
@@ -67,10 +67,9 @@ class Filer:
         self.facts.add(connection, [fact for filed in batch for fact in filed.facts], patients.ids)
 
         counts.update(("facts", kind) for filed in batch for kind in filed.new_kinds)
-        results = (
-            fact for filed in batch for fact in filed.facts if fact.kind == "observation" and fact.status not in VOID
+        counts.update(
+            ("set_aside", reason) for filed in batch for fact in filed.facts if (reason := mapper.why_unmapped(fact))
         )
-        counts.update(("set_aside", reason) for fact in results if (reason := mapper.why_unmapped(fact)))
         for entry, reading in arrivals:
             if entry.repeats is None and (reading.skipped or reading.notes):
                 counts.update({("skipped", reason): n for reason, n in reading.skipped.items()})

@@ -138,10 +138,10 @@ class Site:
         with self.database.read() as connection:
             is_empty = connection.scalar(select(tables.fact.c.id).limit(1)) is None
             in_force = self.mapper(connection)
+        if is_empty and (self.folder / "maps").is_dir():
+            return self.apply_maps(self.edited_maps())
         # Applying the same maps again takes up the catalogue of a new release.
-        if is_empty or in_force.catalogue.version != shipped().version:
-            return self.apply_maps(self.edited_maps() if is_empty else in_force.tables.site)
-        return in_force
+        return self.apply_maps(in_force.tables.site) if in_force.catalogue.version != shipped().version else in_force
 
 
 def _new_database(folder: Path, is_test: bool, secret: str, *, durable: bool = True) -> Database:

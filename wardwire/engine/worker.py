@@ -100,8 +100,8 @@ class Worker:
             scoring.after(filed, on_patient_time=on_feed_time)
             now = now if arrived_at == DAWN else arrived_at
         journal.dequeue(connection, batch[-1].entry.seq)
-        if on_feed_time:
-            put_setting(connection, "feed_time", str(now))
+        if self._site.is_test:
+            put_setting(connection, "feed_time", str(now) if on_feed_time else "")
         return scoring
 
     def _isolate(self, entries: list[Entry], error: Exception) -> None:

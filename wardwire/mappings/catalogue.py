@@ -11,6 +11,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from wardwire.mappings.ccs import LOOKUP_ORDER
+
 IGNORE = "ignore"  # in a site's map: this code has been reviewed, and is not a concept
 
 
@@ -27,7 +29,11 @@ class Concept(Struct, frozen=True):
     specimen: str = ""
     yields_to: tuple[str, ...] = ()  # concepts that say the same more exactly, where a result has both codes
     loinc: tuple[str, ...] = ()
+    molar_only: tuple[str, ...] = ()  # codes and names of something equal in moles and not in mass, as urea is to BUN
     names: tuple[str, ...] = ()
+
+    def admits(self, value: float) -> bool:
+        return self.low is not None and self.high is not None and self.low <= value <= self.high
 
 
 class CodeRule(Struct, frozen=True):
@@ -76,6 +82,7 @@ class Catalogue(Struct, frozen=True, dict=True):
     categories: tuple[CategoryRule, ...]
     groups: tuple[GroupRule, ...]
     drugs: tuple[Drug, ...]
+    ccs_lookup: str
 
     @cached_property
     def version(self) -> str:
@@ -117,7 +124,9 @@ def _rows(name: str) -> Iterator[dict[str, str]]:
 def shipped() -> Catalogue:
     concepts = {}
     for row in _rows("concepts.csv"):
-        lists = {"yields_to": row["yields_to"].split(), "loinc": row["loinc"].split(), "names": row["names"].split(";")}
+        lists = {name: row[name].split() for name in ("yields_to", "loinc", "molar_only")} | {
+            "names": row["names"].split(";")
+        }
         fields = {name: cell for name, cell in row.items() if cell} | lists | {"name": row["concept"]}
         concepts[row["concept"]] = msgspec.convert(fields, Concept, strict=False)
     spellings: dict[str, tuple[str, ...]] = {}
@@ -137,4 +146,4 @@ def shipped() -> Catalogue:
         for code in row["codes"].split()
     )
     drugs = (Drug(name, row["class"], row["atc"]) for row in _rows("drugs.csv") for name in row["names"].split(";"))
-    return Catalogue(concepts, spellings, tuple(categories), tuple(groups), tuple(drugs))
+    return Catalogue(concepts, spellings, tuple(categories), tuple(groups), tuple(drugs), LOOKUP_ORDER)

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from wardwire.mappings.catalogue import Drug, GroupRule, fold
-from wardwire.timeline.facts import SNOMED, Coding, Domain, Term
+from wardwire.mappings.ccs import ccs_group
+from wardwire.timeline.facts import SNOMED, Domain, Term
 from wardwire.timeline.systems import system_uri
 
 _VOCABULARIES = {
@@ -62,20 +63,25 @@ class Grouper:
     def groups(self, term: Term) -> frozenset[str]:
         found: set[str] = set()
         for coding in term.codings:
-            found |= self._of_code(coding, term.domain)
-        if term.domain == "drug" and not any(group.startswith("atc:") for group in found):
-            found |= self._of_drug_name(term)
+            found |= self._of_code(vocabulary(coding.system, term.domain), bare(coding.code))
+        if term.domain == "drug":
+            has_atc = any(group.startswith("atc:") for group in found)
+            found |= {group for group in self._of_drug_name(term) if not (has_atc and group.startswith("atc:"))}
         for group in [group for group in found if group.startswith("atc:")]:
             found |= {group[: len("atc:") + length] for length in (3, 4)}
         return frozenset(found)
 
-    def _of_code(self, coding: Coding, domain: Domain) -> set[str]:
-        name, code = vocabulary(coding.system, domain), bare(coding.code)
+    def _of_code(self, name: str, code: str, *, is_translation: bool = False) -> set[str]:
         if not code:
             return set()
-        found = self._exact.get((name, code), set()) | {
-            group for it, group in self._wild.get(name, ()) if it.match(code)
-        }
+        found = set(self._exact.get((name, code), ()))
+        found |= {group for pattern, group in self._wild.get(name, ()) if pattern.match(code)}
+        # A site's table may give another code, as in "icd10cm:F32.9", whose groups then apply.
+        for other, _, other_code in [] if is_translation else [group.partition(":") for group in found]:
+            if other in (*_NAMED, "atc"):
+                found |= self._of_code(other, bare(other_code), is_translation=True)
+        if not any(group.startswith("ccs") for group in found) and (category := ccs_group(name, code)):
+            found.add(category)
         return found | {f"atc:{code}"} if name == "atc" else found
 
     def _of_drug_name(self, term: Term) -> set[str]:

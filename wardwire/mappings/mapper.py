@@ -11,7 +11,7 @@ from wardwire.mappings import units
 from wardwire.mappings.catalogue import IGNORE, CodeRule, Concept, Tables, fold
 from wardwire.mappings.groups import Grouper
 from wardwire.mappings.specimens import specimen_kind, suits
-from wardwire.timeline.facts import LOINC, Fact, Term
+from wardwire.timeline.facts import LOINC, VOID, Fact, Term
 from wardwire.timeline.systems import CONCEPTS, system_uri
 
 _PAIR = re.compile(r"\s*(\d{1,3}(?:\.\d+)?)\s*/\s*(\d{1,3}(?:\.\d+)?)\s*(mm ?\[?Hg\]?)?\s*", re.IGNORECASE | re.ASCII)
@@ -76,6 +76,9 @@ class Mapper:
         return (self._measured(fact, concept, meaning, unit),)
 
     def why_unmapped(self, fact: Fact) -> str | None:
+        """Why a result has no concept, unless the site has said to ignore its code."""
+        if fact.kind != "observation" or fact.status in VOID:
+            return None
         meaning = self.meaning(fact.term)
         if meaning.concept is None:
             return None if meaning.is_ignored else meaning.set_aside or "unknown code"
@@ -95,7 +98,7 @@ class Mapper:
                 value, reason = units.Conversion(100.0)(value), None
             elif meaning.conversion:
                 value = meaning.conversion(value)
-            if reason is None and not (concept.low or 0) <= value <= (concept.high or 0):
+            if reason is None and not concept.admits(value):
                 reason = "impossible value"
             if reason is None:
                 return replace(fact, concept=concept.name, candidate=concept.name, value=value, unit=concept.unit)
@@ -130,8 +133,13 @@ class Mapper:
             return Meaning(concept, groups=groups, set_aside="wrong specimen")
         if term.domain == "test" or concept.type == "category":
             return Meaning(concept, groups=groups, ehr=ehr)
+        if not rule and not self.is_molar(term) and any(coding.code in concept.molar_only for coding in term.codings):
+            return Meaning(concept, groups=groups, set_aside="unit cannot be converted")
         conversion, reason = self.conversion(term.units, concept, rule.unit if rule else "")
         return Meaning(concept, conversion, groups, reason)
+
+    def is_molar(self, term: Term) -> bool:
+        return any("mol/" in ucum for text in term.units for ucum in units.as_ucum(text, self.catalogue.spellings))
 
     def conversion(
         self, written: Sequence[str], concept: Concept, stated: str = ""

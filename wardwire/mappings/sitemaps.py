@@ -7,13 +7,14 @@ from typing import TypeVar
 
 from wardwire.mappings import units
 from wardwire.mappings.catalogue import IGNORE, Catalogue, CategoryRule, CodeRule, GroupRule, SiteMaps, fold
-from wardwire.spreadsheets import SheetError, column_name, read_sheet
+from wardwire.spreadsheets import ROUNDED, SheetError, column_name, is_rounded, read_sheet, with_point
 from wardwire.timeline.systems import system_uri
 
 R = TypeVar("R")
 Cells = dict[str, str]
 
 _CATEGORIES, _GROUPS, _CODES = {"concept", "value", "category"}, {"system", "code", "group"}, {"code", "concept"}
+_YES, _NO = ("x", "y", "yes", "true", "1", "ok"), ("n", "no", "false", "0", "-")
 _HEADERS = "the columns code and concept; or concept, value and category; or system, code and group"
 
 
@@ -48,11 +49,13 @@ def read_site_maps(folder: Path, catalogue: Catalogue) -> SiteMaps:
                             raise _RowError(fault)
                         # A row that is not filled in yet is work to do, and not a fault.
                         if _CATEGORIES.issubset(sheet.columns):
+                            _take_approval(cells, "category")
                             categories += [(place, _category_rule(cells, catalogue))] if "category" in cells else []
                         elif _GROUPS.issubset(sheet.columns):
                             groups += [_group_rule(cells)] if "group" in cells else []
-                        elif "concept" in cells:
-                            codes.append((place, _code_rule(cells, catalogue)))
+                        else:
+                            _take_approval(cells, "concept")
+                            codes += [(place, _code_rule(cells, catalogue))] if "concept" in cells else []
                     except _RowError as error:
                         faults.append(f"{place}: {error}")
         except SheetError as error:
@@ -90,10 +93,26 @@ def _without_conflicts(
     return tuple(first[key][1] for key in sorted(first))
 
 
+def _take_approval(cells: Cells, column: str) -> None:
+    """A suggestion counts only once a person has marked it. What they wrote themselves counts over it."""
+    mark = cells.get("approve", "no").lower()
+    if mark not in (*_YES, *_NO):
+        raise _RowError(f'approve is "{mark}"; write x or yes, or leave it empty')
+    if mark in _YES and column not in cells:
+        cells[column] = _required(cells, "suggestion")
+
+
 def _required(cells: Cells, column: str) -> str:
     if column not in cells:
         raise _RowError(f"{column} is empty")
     return cells[column]
+
+
+def _code(cells: Cells) -> str:
+    code = _required(cells, "code")
+    if is_rounded(code):
+        raise _RowError(f"code {ROUNDED}")
+    return with_point(code)
 
 
 def _one_of(name: str, known: Iterable[str], what: str) -> str:
@@ -115,9 +134,7 @@ def _code_rule(cells: Cells, catalogue: Catalogue) -> CodeRule:
             raise _RowError(f'unit "{cells["unit"]}" has no conversion for {name}, which is kept in {concept.unit}')
     ehr = cells.get("ehr", "") if concept and concept.type == "category" else ""
     system = system_uri(cells.get("system", ""))
-    return CodeRule(
-        _required(cells, "code"), name, cells.get("source", ""), system, unit, column_name(ehr), cells.get("name", "")
-    )
+    return CodeRule(_code(cells), name, cells.get("source", ""), system, unit, column_name(ehr), cells.get("name", ""))
 
 
 def _category_rule(cells: Cells, catalogue: Catalogue) -> CategoryRule:
@@ -134,4 +151,4 @@ def _group_rule(cells: Cells) -> GroupRule:
     group = (
         column_name(family) + colon + (member.strip().upper() if family.lower() == "atc" else member.strip().lower())
     )
-    return GroupRule(group, _required(cells, "system"), _required(cells, "code"))
+    return GroupRule(group, _required(cells, "system"), _code(cells))

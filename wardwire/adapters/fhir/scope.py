@@ -11,7 +11,7 @@ from wardwire.adapters.fhir import views
 from wardwire.adapters.sources import Source, Sources
 from wardwire.timeline.facts import RESOURCE_KEY, Alias, Coding, Domain, Fact, Term
 from wardwire.timeline.identity import Identifier
-from wardwire.timeline.instants import DAWN, MINUTE, NEVER, When, parse_iso
+from wardwire.timeline.instants import DAWN, MINUTE, NEVER, Instant, When, parse_iso
 from wardwire.timeline.reading import Reading, Refusal
 from wardwire.timeline.systems import system_uri
 
@@ -138,16 +138,22 @@ class Scope:
         if began:
             fact.observed_at = began.at
             fact.flags += began.flags
-        delay = self.source.delay_minutes * MINUTE
+        updated = self.time(resource.meta.last_updated, "meta.lastUpdated")
+
+        def estimate(moment: When) -> Instant:
+            """After the source's usual delay, unless the server is known to have had it sooner."""
+            usual = moment.until + self.source.delay_minutes * MINUTE
+            return min(usual, max(updated.at, moment.until)) if updated else usual
+
         if recorded:
             fact.known_at = recorded.until
         else:
             moment = began or ended
-            fact.known_at = moment.until + delay if moment else NEVER
+            fact.known_at = estimate(moment) if moment else NEVER
             fact.flags += ("known_at_estimated",)
         if ended:
             fact.ended_at = ended.at
-            end_known_at = ended.until if recorded else ended.until + delay
+            end_known_at = ended.until if recorded else estimate(ended)
             if end_known_at > fact.known_at:
                 fact.opened_at, fact.known_at = fact.known_at, end_known_at
         if visit := self.target(resource.encounter, "Encounter"):

@@ -36,6 +36,7 @@ def add(connection: Connection, made: Decision, arrays: Mapping[str, Array], ali
         "alias_id": alias_id,
         "episode": made.episode,
         "decided_at": made.decided_at,
+        "expires_at": made.expires_at,
         "is_current": True,
         "is_shadow": is_shadow,
         "outcome": outcome,
@@ -49,6 +50,13 @@ def add(connection: Connection, made: Decision, arrays: Mapping[str, Array], ali
 def current(connection: Connection, alias_ids: Iterable[int], since: Instant) -> list[Decision]:
     """The last decision of each episode."""
     return [_DECISION.decode(body) for (body,) in select_in(connection, _CURRENT, alias_ids, since=since)]
+
+
+def unexpired(connection: Connection, now: Instant) -> list[Decision]:
+    query = (
+        select(decision.c.body).where(decision.c.is_current, decision.c.expires_at > now).order_by(decision.c.number)
+    )
+    return [_DECISION.decode(body) for body in connection.scalars(query)]
 
 
 def every(connection: Connection) -> list[tuple[Decision, dict[str, Array]]]:

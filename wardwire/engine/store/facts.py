@@ -1,7 +1,7 @@
 """Stored facts. A row holds what was sent; concepts are attached when it is read, under any version of the maps."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -141,6 +141,16 @@ class Facts:
             fact.alias, fact.term = patients.aliases[alias_id], self.terms[term_id]
             facts.append(fact)
         return facts
+
+    def scan(self, connection: Connection) -> Iterator[tuple[int, Fact]]:
+        """Every stored version with its alias id, but for those of which a fuller copy has been made."""
+        self.refresh(connection)
+        waiting = set(connection.execute(select(tables.waiting)).all())
+        for alias_id, term_id, body in connection.execute(_VERSIONS):
+            fact = _FACT.decode(body)
+            fact.term = self.terms[term_id]
+            if not fact.references or all((key, fact.key) in waiting for key in fact.references.values()):
+                yield alias_id, fact
 
     def holders_of(self, connection: Connection, mapper: Mapper, names: Iterable[str]) -> list[int]:
         """The aliases that have a fact with one of these concepts or groups."""

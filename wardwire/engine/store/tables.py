@@ -155,6 +155,7 @@ class Decision(SQLModel, table=True):
     alias_id: int = _big()
     episode: str = Field(index=True)
     decided_at: int = _big()
+    expires_at: int = _big(index=True)
     is_current: bool
     is_shadow: bool
     outcome: str  # the kind of its result

@@ -33,6 +33,7 @@ def upgrade() -> None:
         sa.Column("alias_id", sa.BigInteger(), nullable=False),
         sa.Column("episode", sa.String(), nullable=False),
         sa.Column("decided_at", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
         sa.Column("is_current", sa.Boolean(), nullable=False),
         sa.Column("is_shadow", sa.Boolean(), nullable=False),
         sa.Column("outcome", sa.String(), nullable=False),
@@ -42,6 +43,7 @@ def upgrade() -> None:
     )
     op.create_index("ix_decision_current", "decision", ["alias_id", "is_current", "decided_at"])
     op.create_index("ix_decision_episode", "decision", ["episode"])
+    op.create_index("ix_decision_expires_at", "decision", ["expires_at"])
     op.create_index("ix_decision_id", "decision", ["id"])
     op.create_table(
         "deployment",
