@@ -194,6 +194,10 @@ def test_a_concept_map_to_loinc_gives_only_its_exact_matches():
     assert ["only an exact match" in left_out[0], "not in the catalogue" in left_out[1]] == [True, True]
 
 
+def nearly(values, **tolerance):
+    return {key: it if isinstance(it, str) else pytest.approx(it, **tolerance) for key, it in values.items()}
+
+
 def test_centricity_over_hl7_in_si_units_and_epic_over_fhir_in_us_units_are_the_same_cohort(tmp_path):
     series, scores = [], []
     for dialect, protocol in (("centricity", "hl7"), ("epic", "fhir")):
@@ -223,8 +227,8 @@ def test_centricity_over_hl7_in_si_units_and_epic_over_fhir_in_us_units_are_the_
             }
         )
     # The simulator converts with four-digit published factors, and the mapper with molar masses.
-    assert series[0] == pytest.approx(series[1], rel=2e-4)
-    assert scores[0] == pytest.approx(scores[1], abs=0.02)
+    assert series[0] == nearly(series[1], rel=2e-4)
+    assert scores[0] == nearly(scores[1], abs=0.02)
     assert len(scores[0]) > 100
 
 

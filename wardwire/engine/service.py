@@ -25,6 +25,8 @@ from wardwire.engine.worker import Worker
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
+# A transaction costs as much for one message as for fifty, so those that nobody is waiting on are gathered.
+_GATHER_SECONDS = 0.05
 
 
 class NotStored(Exception):
@@ -37,9 +39,11 @@ class _Loop(threading.Thread):
     def __init__(self, name: str, step: Callable[[], bool]) -> None:
         super().__init__(name=name, daemon=True)
         self._step = step
-        self._woken, self._stopping = threading.Event(), threading.Event()
+        self._woken, self._hurried, self._stopping = threading.Event(), threading.Event(), threading.Event()
 
-    def wake(self) -> None:
+    def wake(self, *, at_once: bool = True) -> None:
+        if at_once:
+            self._hurried.set()
         self._woken.set()
 
     def stop(self) -> None:
@@ -49,9 +53,11 @@ class _Loop(threading.Thread):
     def run(self) -> None:
         while not self._stopping.is_set():
             self._woken.clear()
+            self._hurried.clear()
             try:
                 if not self._step() and not self._stopping.is_set():
                     self._woken.wait()
+                    self._hurried.wait(_GATHER_SECONDS)
             except Exception as error:  # such as a full disk; the work is still in the database when it mends
                 log.error("%s will try again: %s", self.name, describe(error))
                 self._stopping.wait(1)
@@ -67,7 +73,7 @@ class Service:
         self._couriers = {name: Courier(site.database, name, it, clock) for name, it in _transports(site).items()}
         self._loops = {name: _Loop(f"delivery to {name}", courier.step) for name, courier in self._couriers.items()}
         self.worker = Worker(site, clock, lambda destination: self._loops[destination].wake())
-        self._loops["worker"] = _Loop("the worker", self.worker.step)
+        self._loops["worker"] = _Loop("the worker", lambda: self.worker.step() and self.worker.is_behind)
         # The job holds no state: what is due is in the store, so a restart or a missed tick loses nothing.
         self._scheduler = BackgroundScheduler(timezone=UTC)
         self._scheduler.add_job(self._tick, "interval", seconds=_TICK_SECONDS, coalesce=True, misfire_grace_time=None)
@@ -78,6 +84,7 @@ class Service:
     def __enter__(self) -> "Service":
         for loop in self._loops.values():
             loop.start()
+        self._scheduler.add_job(self.worker.warm_up)
         self._scheduler.start()
         return self
 
@@ -128,7 +135,7 @@ class Service:
             new = record(connection, arrivals)
             journal.enqueue(connection, (entry for entry, _ in new))
         self.worker.hand_over(new)
-        self._loops["worker"].wake()
+        self._loops["worker"].wake(at_once=self.worker.is_urgent(new))
 
 
 def _transports(site: Site) -> dict[str, Transport]:

@@ -15,6 +15,7 @@ from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, journal
 from wardwire.engine.store.database import get_setting, put_setting
 from wardwire.engine.store.journal import Entry
+from wardwire.mappings import units
 from wardwire.timeline.instants import DAWN
 from wardwire.timeline.reading import Problem
 
@@ -35,15 +36,29 @@ class Worker:
         self._filer = Filer(site.config.limits.future_minutes)
         self._readings: dict[int, Arrival] = {}
         self._suspects = 0  # entries to take one at a time, to find the one that made a batch fail
+        self.is_behind = False  # whether the last step may have left work
         site.settle_maps()
         self.deployments = site.deployments()
-        with site.database.read() as connection:
+        with site.database.write() as connection:
             clock.reach(int(get_setting(connection, "feed_time") or DAWN))
+            if not clock.follows_feed:
+                put_setting(connection, "feed_time", "")
 
     def hand_over(self, arrivals: Sequence[Arrival]) -> None:
         """Save a second reading of entries that have just been journaled."""
         if len(self._readings) < _MOST_HANDED_OVER:
             self._readings.update({arrival.entry.seq: arrival for arrival in arrivals})
+
+    def is_urgent(self, arrivals: Sequence[Arrival]) -> bool:
+        """Whether any of them may call for a decision that somebody is waiting on, as a tube waits on its dilution."""
+        kinds = {kind for it in self.deployments if not it.model.is_scheduled for kind, _ in it.model.triggers}
+        return any(fact.kind in kinds for _, reading in arrivals for chart in reading.charts for fact in chart.facts)
+
+    def warm_up(self) -> None:
+        """Load what takes a second to load, so that the first order does not wait for it."""
+        units.load_library()
+        for deployment in self.deployments:
+            deployment.bundle.load_network()
 
     def drain(self) -> None:
         while self.step():
@@ -57,6 +72,7 @@ class Worker:
             entries = journal.waiting(connection, 1 if self._suspects else _MOST_ENTRIES)
             seq = journal.last_seq(connection)
             due = None if entries else decisions.earliest(connection, (it.model.name for it in self.deployments))
+        self.is_behind = len(entries) in (0, _MOST_ENTRIES) or bool(self._suspects)
         if not entries and not (due and due[2] <= now):
             return False
         arrivals = [self._readings.get(entry.seq) or self._intake.read_again(entry) for entry in entries]
@@ -71,6 +87,7 @@ class Worker:
             if isinstance(error, OperationalError) or not entries:
                 raise
             self._isolate(entries, error)
+            self.is_behind = True
             return True
         self._suspects = max(self._suspects - 1, 0)
         for entry in entries:
@@ -100,8 +117,8 @@ class Worker:
             scoring.after(filed, on_patient_time=on_feed_time)
             now = now if arrived_at == DAWN else arrived_at
         journal.dequeue(connection, batch[-1].entry.seq)
-        if self._site.is_test:
-            put_setting(connection, "feed_time", str(now) if on_feed_time else "")
+        if on_feed_time:
+            put_setting(connection, "feed_time", str(now))
         return scoring
 
     def _isolate(self, entries: list[Entry], error: Exception) -> None:

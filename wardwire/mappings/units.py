@@ -76,6 +76,11 @@ def _registry() -> Any:
     return PintUcumRegistry()
 
 
+def load_library() -> None:
+    with _UNIT_LIBRARY:
+        _registry()
+
+
 @cache
 def _linear(sent: str, own: str, molar_mass: float | None) -> Conversion | None:
     with _UNIT_LIBRARY:

@@ -6,7 +6,6 @@ Nothing in a bundle is code or a pickle. Its id is the hash of its manifest, whi
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -60,6 +59,7 @@ class Bundle:
         self.id = hashlib.sha256(manifest_json).hexdigest()[:12]
         self.manifest = Manifest.model_validate_json(manifest_json)
         self.files = {**files, MANIFEST: manifest_json}
+        self._session: Any = None
 
     @classmethod
     def of(cls, trained: Trained, **described: Any) -> "Bundle":
@@ -93,8 +93,9 @@ class Bundle:
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
 
-    @cached_property
-    def session(self) -> Any:
+    def load_network(self) -> None:
+        if self._session is not None or NETWORK not in self.files:
+            return
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()
@@ -102,8 +103,9 @@ class Bundle:
         # The networks are small. One thread is faster, and adds in the same order every time.
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 3
-        return onnxruntime.InferenceSession(self.files[NETWORK], options, providers=["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(self.files[NETWORK], options, providers=["CPUExecutionProvider"])
 
     def run(self, **inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        output: NDArray[np.float32] = self.session.run(None, inputs)[0]
+        self.load_network()
+        output: NDArray[np.float32] = self._session.run(None, inputs)[0]
         return output
