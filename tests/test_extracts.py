@@ -63,6 +63,7 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_same_rows(tmp_path):
         ("2026-03-13 01:00:00", "46094.04", "observed_at: is not a date"),
         ("4.1", '"4,100"', "value: could be a decimal or a number of thousands"),
         ("1001", "1.00123E+11", "patient: was rounded by a spreadsheet"),
+        ("1001", '"1,001"', "patient: was given thousands separators"),
         ("1001", "NULL", "patient: is empty"),
         ("Verified", "Pending", "status: is not one of final"),
         ("4.1", "4,1", "has more cells than the header"),

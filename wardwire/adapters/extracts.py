@@ -24,6 +24,7 @@ _PLAIN = ("patient", "authority", "id", "encounter", "system", "code", "name", "
 _FIELDS = (*_PLAIN, *_TIMES, *DETAILS, "status", "value", "comparator")
 _COLUMN = re.compile(r"\{([^{}]+)\}")
 _SEXES = {"f": "female", "female": "female", "m": "male", "male": "male", "o": "other", "other": "other"}
+_GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,.\u00a0\u202f']\d{3})+([.,]\d+)?")
 _WHOLE_NUMBER = re.compile(r"\d+[.,]0")
 
 
@@ -114,6 +115,7 @@ class _TableReader:
                 looked_up = {row.cells.get(key, ""): row.cells for row in sheet.rows}
             needed = needed - set(sheet.columns) | {key}
         name = str(self._path)
+        line = 0
         with _text(self._path) as file:
             for line, cells, fault in _sheet(file, self._path, needed).rows:
                 try:
@@ -124,6 +126,8 @@ class _TableReader:
                     yield Item("row", msgspec.json.encode(cells), name, line, refused.problem)
                 else:
                     yield Item("row", msgspec.json.encode(row), name, line)
+        if not line:
+            raise SheetError(f"{name}: there are no rows under the header")
 
     def _fill(self, cells: dict[str, str]) -> dict[str, str]:
         fields, empty = {}, self._map.empty
@@ -140,6 +144,8 @@ class _TableReader:
         for field in ("patient", "encounter", "id", "code"):
             if is_rounded(fields.get(field, "")):
                 raise Refusal("datatype", ROUNDED, field)
+            if field != "code" and _GROUPED_NUMBER.fullmatch(fields.get(field, "")):
+                raise Refusal("datatype", "was given thousands separators; format the column as text", field)
             if field != "code" and _WHOLE_NUMBER.fullmatch(fields.get(field, "")):
                 fields[field] = fields[field][:-2]  # from a column of floats
         if "code" in fields:
@@ -165,6 +171,8 @@ class _TableReader:
                 raise Refusal(
                     "table", f"is not one of {known}; translate it under statuses in the column map", "status"
                 )
+        elif "status" in self._templates and kind == "observation":
+            row.status = "unknown"
         if "value" in fields:
             self._take_value(row, fields.get("comparator", "") + fields["value"])
         return row

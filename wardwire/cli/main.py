@@ -1,5 +1,6 @@
 """The entry point. Exit status: 0 done, 1 some input was refused or a check failed, 2 wrong call."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -55,6 +56,8 @@ def _explain(error: Exception) -> tuple[str, int] | None:
 
 def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="wardwire")
     except Exception as error:

@@ -107,9 +107,13 @@ def coverage(
 @app.command()
 def check(site: SiteOption = Path()) -> None:
     """Report every fault in maps/*.csv, by line."""
+    from wardwire.engine import remapping
+
     with common.open_site(site) as opened:
         maps = opened.edited_maps()
         common.warn_of_unapplied_maps(opened)
+        for source in remapping.unheard_sources(opened, maps):
+            say(f'nothing has come from the source "{source}" yet; check its spelling')
     print(f"no faults in {len(maps.codes):,} codes, {len(maps.categories):,} categories, {len(maps.groups):,} groups")
 
 

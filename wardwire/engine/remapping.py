@@ -14,7 +14,7 @@ from wardwire.engine.store.database import count, get_setting
 from wardwire.engine.store.facts import Facts
 from wardwire.engine.survey import Code
 from wardwire.mappings.catalogue import SiteMaps
-from wardwire.mappings.mapper import Mapper
+from wardwire.mappings.mapper import Mapper, source_names
 from wardwire.models.contract import Features
 from wardwire.timeline.facts import VOID, Fact
 from wardwire.timeline.identity import AsOf
@@ -40,6 +40,16 @@ class Impact:
 def stored_facts(site: Site) -> Iterator[tuple[int, Fact]]:
     with site.database.read() as connection:
         yield from Facts().scan(connection)
+
+
+def unheard_sources(site: Site, maps: SiteMaps) -> list[str]:
+    """Those that rows of the maps are limited to, and that no stored fact has come from."""
+    facts = Facts()
+    with site.database.read() as connection:
+        facts.refresh(connection)
+    heard = {name for term in facts.terms.values() for name in source_names(term.source)}
+    named = {rule.source for rule in maps.codes} | {rule.source for rule in maps.categories}
+    return sorted(source for source in named if heard and source.casefold() not in heard)
 
 
 def _site_time(connection: Connection) -> Instant:

@@ -106,7 +106,7 @@ class Mapper:
 
     def _category(self, fact: Fact, concept: Concept, ehr: str) -> str | None:
         said = (fact.text, fact.details.get("value_code"), None if fact.value is None else f"{fact.value:g}")
-        for source in _scopes(fact.term.source):
+        for source in source_names(fact.term.source):
             for system in (ehr, ""):
                 for text in filter(None, said):
                     if category := self._categories.get((concept.name, source, system, fold(text))):
@@ -158,7 +158,7 @@ class Mapper:
 
     def _rule(self, term: Term) -> CodeRule | None:
         wants_concept = term.domain in ("observation", "test")
-        sources = _scopes(term.source)
+        sources = source_names(term.source)
         for coding in term.codings:
             for rule in self._rules.get((coding.code or coding.display).casefold(), ()):
                 if (
@@ -187,6 +187,6 @@ class Mapper:
         return [concept for concept in found.values() if found.keys().isdisjoint(concept.yields_to)]
 
 
-def _scopes(source: str) -> tuple[str, ...]:
+def source_names(source: str) -> tuple[str, ...]:
     """The names that a map's `source` column can give this sender, most exact first."""
     return tuple(dict.fromkeys((source.casefold(), source.casefold().partition("@")[0], "")))

@@ -27,7 +27,7 @@ _STATUSES = {
 
 def read_observation(scope: Scope, observation: views.Observation) -> Chart:
     """One fact for its own value and one for each component. A panel with no value of its own is only its parts."""
-    status = _STATUSES.get(observation.status)
+    status = _STATUSES.get(observation.status.strip().lower())
     if status is None:
         raise Refusal("table", "is not an observation status", scope.at("status"))
     patient = scope.patient(observation.subject)

@@ -44,7 +44,8 @@ _CLASSES |= dict.fromkeys(("IMP", "ACUTE", "NONAC"), "inpatient")
 
 
 def _status(scope: Scope, resource: views.Resource, statuses: Mapping[str, str]) -> str:
-    status = "withdrawn" if resource.status == "entered-in-error" else statuses.get(resource.status)
+    sent = resource.status.strip().lower()
+    status = "withdrawn" if sent == "entered-in-error" else statuses.get(sent)
     if status is None:
         raise Refusal("table", f"is not a status of {scope.own.type}", scope.at("status"))
     return status
