@@ -3,36 +3,34 @@
 import sys
 from collections.abc import Iterable
 
-import torch
-
 from benchmarks import troponins
 from wardwire.adapters.files import Item
 from wardwire.cli.common import progress
-from wardwire.engine import replay
+from wardwire.engine import cases, replay
 from wardwire.engine.config import Config
 from wardwire.engine.importing import ingest
-from wardwire.engine.registry import make_bundle
+from wardwire.engine.registry import Deployment, make_bundle
 from wardwire.engine.site import Site
 from wardwire.mappings.catalogue import shipped
 from wardwire.models.bundle import STARTERS
-from wardwire.models.contract import Example, Model
+from wardwire.models.contract import Example, Model, Training
 from wardwire.simulator import hospital
 from wardwire.simulator.dialects import DIALECTS
-from wardwire.timeline.instants import NEVER
 
 SEED = 7
 SURGERIES = 3000
 
 
-def examples_from(name: str, messages: Iterable[bytes]) -> tuple[Model, list[Example]]:
+def examples_from(name: str, messages: Iterable[bytes], **settings) -> tuple[Model, list[Example]]:
     def stop(item, problem):
         raise SystemExit(f"a training message was refused: {problem}")
 
-    with Site.temporary(Config()) as site:
+    with Site.temporary(Config(models={name: settings})) as site:
         ingest(site, (Item("hl7", raw) for raw in progress(messages, "messages")), "", stop)
         model, mapper = site.models[name], site.settle_maps()
         histories = progress(replay.cohort(site, model, mapper), "patients")
-        return model, [it for history in histories for it in replay.examples(site, model, mapper, history, NEVER)]
+        labelled, _ = cases.gather(site, Deployment(model, None, "shadow"), histories).labelled(0)
+        return model, [case.example() for case in labelled]
 
 
 def simulated_surgeries(patients: int, seed: int) -> Iterable[bytes]:
@@ -61,15 +59,15 @@ RECIPES = {
 
 
 def main(names: list[str]) -> None:
-    torch.set_num_threads(1)  # so that sums are taken in the same order on every run
     for name in names or RECIPES:
         messages, origin, description = RECIPES[name]
         model, examples = examples_from(name, messages())
-        trained = model.train(examples, SEED)
+        trained = model.train(examples, Training(SEED))
         bundle = make_bundle(model, shipped(), trained, examples, origin=origin, description=description, seed=SEED)
         bundle.save(STARTERS / name)
         print(f"{name}: bundle {bundle.id}, from {len(examples):,} decisions", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with cases.workers(jobs=-1):
+        main(sys.argv[1:])

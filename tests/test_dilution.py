@@ -1,4 +1,5 @@
 import hl7
+import numpy as np
 import pytest
 from fhir.resources.R4B.servicerequest import ServiceRequest
 from hl7apy.consts import VALIDATION_LEVEL
@@ -69,17 +70,12 @@ def test_the_unit_and_a_bound_do_not_change_the_instruction(ward, prior):
 @pytest.mark.parametrize(
     ("before", "reason"),
     [
-        ([], "there is no earlier troponin I"),
-        ([troponin(1, 90, patient="2002")], "there is no earlier troponin I"),
-        ([troponin(1, 90, code="6598-7^Troponin T^LN")], "there is no earlier troponin I"),
-        ([troponin(1, 90_000, "ng/L", code="89579-7^hs Troponin I^LN")], "there is no earlier troponin I"),
-        ([troponin(1, 90), troponin(2, 90, status="W", drawn=1)], "there is no earlier troponin I"),
-        ([troponin(1, 90, "ng/L")], "the last troponin I was not high"),
-        ([troponin(1, "<90")], "the last troponin I was not high"),
-        ([troponin(1, 90), troponin(2, 0.5)], "the last troponin I was not high"),
-        ([troponin(1, 90), troponin(1, 0.5, filler="RERUN")], "the last troponin I was not high"),
+        ([], "there is no troponin I from the last week"),
+        ([troponin(1, 90, patient="2002")], "there is no troponin I from the last week"),
+        ([troponin(1, 90, code="6598-7^Troponin T^LN")], "there is no troponin I from the last week"),
+        ([troponin(1, 90_000, "ng/L", code="89579-7^hs Troponin I^LN")], "there is no troponin I from the last week"),
+        ([troponin(1, 90), troponin(2, 90, status="W", drawn=1)], "there is no troponin I from the last week"),
         ([troponin(1, 90, status="P")], "the last troponin I is not final"),
-        ([troponin(-43, 90)], "the last troponin I is too old"),
         ([troponin(1, 90, "")], "the last troponin I could not be used (no unit)"),
         ([troponin(1, 90), troponin(2, 90, "furlongs")], "the last troponin I could not be used (unknown unit)"),
     ],
@@ -89,6 +85,24 @@ def test_in_doubt_the_tube_runs_undiluted(ward, before, reason):
     ward.feed(6, order(6))
     assert ward.instructions == []
     assert [decision.result.reason for decision in ward.decisions()] == [reason]
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        [troponin(1, 90, "ng/L")],
+        [troponin(1, "<90")],
+        [troponin(1, 90), troponin(2, 0.5)],
+        [troponin(1, 90), troponin(1, 0.5, filler="RERUN")],
+        [troponin(-43, 90)],
+        [troponin(1, 10)],
+    ],
+)
+def test_a_prior_that_is_low_or_old_gives_no_dilution_whatever_the_network_says(ward, before, monkeypatch):
+    monkeypatch.setattr(ward.site.models["dilution"], "_chances", lambda *_: np.ones((1, 4), np.float32))
+    ward.feed(5, *before)
+    ward.feed(6, order(6))
+    assert (ward.instructions, [it.result.factor for it in ward.decisions()]) == ([], [1])
 
 
 def test_a_prior_well_within_range_is_scored_and_not_diluted(ward):
@@ -177,6 +191,6 @@ def test_an_imported_order_never_gets_an_instruction(ward):
 
 
 def test_the_range_and_the_factor_are_the_sites(make_ward):
-    ward = make_ward("[models.dilution]\nrange_top_ng_per_ml = 10\nfactor = 4")
+    ward = make_ward("[models.dilution]\nrange_top = 10\nfactors = [4]\non_board = [4]\nminutes = [40, 55]")
     ward.feed(6, troponin(1, 22), order(6))
     assert ward.instructions == [("P1", "^1^:^4")]

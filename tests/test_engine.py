@@ -14,7 +14,7 @@ from tests.builders import adt, merge, message, observation, obx, order, patient
 from wardwire.adapters.outbound import Receipt
 from wardwire.engine import courier, filing, repairs
 from wardwire.engine.config import SiteError, parse_config
-from wardwire.engine.registry import deploy
+from wardwire.engine.registry import check_suits
 from wardwire.engine.site import Site
 from wardwire.engine.store.database import SchemaError
 from wardwire.mappings.catalogue import shipped
@@ -50,11 +50,6 @@ def test_production_scores_in_shadow_and_sends_nothing(make_ward):
     assert (ward.instructions, ward.assessments) == ([], [])
 
 
-def test_a_simulator_trained_bundle_cannot_be_live_in_production(ward):
-    with pytest.raises(BundleError, match="cannot be live at a production site"):
-        deploy(ward.site.models["ileus"], Bundle.load(STARTERS / "ileus"), "live", shipped(), is_test=False)
-
-
 @pytest.mark.parametrize("name", ["network.onnx", "weights.safetensors", "manifest.json"])
 def test_a_damaged_bundle_is_refused(ward, name):
     (path,) = ward.folder.glob(f"models/dilution/*/{name}")
@@ -65,9 +60,9 @@ def test_a_damaged_bundle_is_refused(ward, name):
 
 def test_a_bundle_for_other_features_is_refused(ward, tmp_path):
     manifest = shutil.copytree(STARTERS / "dilution", tmp_path / "old") / "manifest.json"
-    manifest.write_text(manifest.read_text().replace("cardiac_icu", "stat"))
+    manifest.write_text(manifest.read_text().replace('"feature_version": 1', '"feature_version": 2'))
     with pytest.raises(BundleError, match="trained on other features"):
-        deploy(ward.site.models["dilution"], Bundle.load(manifest.parent), "shadow", shipped(), is_test=True)
+        check_suits(ward.site.models["dilution"], Bundle.load(manifest.parent), shipped())
 
 
 def test_a_message_that_breaks_filing_is_set_aside_and_blocks_nothing(ward, monkeypatch, caplog):

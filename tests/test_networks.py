@@ -7,7 +7,9 @@ import torch
 
 from scripts.make_starters import examples_from, simulated_surgeries
 from wardwire.models.bundle import STARTERS, WEIGHTS, Bundle
+from wardwire.models.contract import Training
 from wardwire.models.dilution import training as dilution
+from wardwire.models.dilution.features import as_array
 from wardwire.models.grud import GruD
 from wardwire.models.ileus import training as ileus
 from wardwire.models.sequences import carry_forward
@@ -76,15 +78,33 @@ def test_the_ileus_starter_serves_what_was_trained(surgeries):
 
 
 def test_the_dilution_starter_serves_what_was_trained_and_ignores_the_flags_that_its_data_lacked():
-    inputs = np.array([[1, 2, NAN, NAN], [1, 2, 1, 1], [-1, 2, 0, NAN]], np.float32)
-    served, trained = served_and_trained(Bundle.load(STARTERS / "dilution"), dilution.Perceptron(4), inputs=inputs)
+    said = [(1, NAN), (1, 1), (-1, 0)]
+    inputs = np.stack(
+        [
+            as_array(
+                {
+                    "last_result": it,
+                    "projected": it,
+                    "hours_since": 2,
+                    "last_is_over_range": it > 0,
+                    "cardiac_icu": flag,
+                    "cardiac_event": flag,
+                }
+            )
+            for it, flag in said
+        ]
+    )
+    network = dilution.Perceptron(dilution.SHAPES["trend"])
+    served, trained = served_and_trained(Bundle.load(STARTERS / "dilution"), network, inputs=inputs)
     np.testing.assert_allclose(served, trained, atol=1e-5)
-    assert served[0] == served[1] > 0.5 > served[2]
+    assert served[0, 0] == served[1, 0] > 0.5 > served[2, 0]
 
 
 def test_training_on_a_small_cohort_gives_a_calibrated_network(surgeries):
     model, examples = surgeries
-    bundle = Bundle(Bundle.load(STARTERS / "ileus").files["manifest.json"], model.train(examples, seed=1).files)
+    bundle = Bundle(
+        Bundle.load(STARTERS / "ileus").files["manifest.json"], model.train(examples, Training(seed=1)).files
+    )
     risks = [
         bundle.run(**carry_forward(it.arrays["values"][None]), static=it.arrays["static"][None])[:, 0, -1].mean()
         for it in examples
@@ -95,7 +115,7 @@ def test_training_on_a_small_cohort_gives_a_calibrated_network(surgeries):
 
 
 def test_a_patient_is_in_one_fold_whatever_the_order():
-    names = [f"p{number % 10}" for number in range(30)]
+    names = [(f"p{number % 10}", number % 2 == 0) for number in range(30)]
     folds = patient_folds(names, 5, seed=1)
     assert np.bincount(folds).tolist() == [6] * 5
     assert folds.tolist() == folds[:10].tolist() * 3 == patient_folds(names[::-1], 5, seed=1)[::-1].tolist()

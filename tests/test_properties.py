@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from tests.builders import adt, at, merge, observation, obx, order, pulse, result, surgery, troponin, unlink
 from tests.ward import Ward
 from wardwire.engine.charts import read_history
-from wardwire.engine.store import decisions
 from wardwire.models.contract import Occasion
 from wardwire.timeline.identity import AsOf
 
@@ -113,8 +112,7 @@ def test_a_backfill_never_changes_a_stored_decisions_inputs(ward, rows, merges):
         ward.ingest(merge(2, other, who))
 
     history = read_history(ward.site, who)
-    with ward.site.database.read() as connection:
-        stored = [it for it in decisions.every(connection) if it[0].alias.value == who]
+    stored = [it for it in ward.logged() if it[0].alias.value == who]
     assert sorted((decision.model, decision.decided_at) for decision, _ in stored) == [
         ("dilution", at(4)),
         ("ileus", at(4)),

@@ -25,7 +25,7 @@ REFUSALS = {
     "cosyte-hl7/vendor-shapes/epic/adt-a01.hl7": "MSH[1]-7",
     "ipf/iti8/iti8-a01-incomplete.hl7": NO_PID,
     "ipf/iti8/iti8-a40-iso-8859-1.hl7": "is not utf-8",
-    "medplum/extracted-cobas-pro-OUL_R22.hl7": NO_ID,
+    "medplum/extracted-cobas-pro-OUL_R22.hl7": "it names no patient",
     **{
         f"reportstream/mappinginventory/catchall/obx/OBX-to-Observation-{name}.hl7": NO_ID
         for name in (

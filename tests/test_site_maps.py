@@ -143,7 +143,7 @@ def test_a_surgery_that_a_new_map_recognises_joins_the_schedule_at_its_next_step
     ward.feed(1, adt("A08", 0.1, seg("PR1", f3="COL1^^L", f5="202602282100+0000", f7=180)), pulse(1))
     (ward.folder / "maps" / "operations.csv").write_text("system,code,group\nL,COL*,colorectal_surgery")
     ward.wait_until(5)
-    monkeypatch.setattr(remapping, "wall_time", ward.clock.now)
+    monkeypatch.setattr("wardwire.engine.site.wall_time", ward.clock.now)
     remapping.apply(ward.site, ward.site.edited_maps(), remapping.stored_facts(ward.site))
     ward.wait_until(7)
     assert ward.assessments == []

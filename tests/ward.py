@@ -3,6 +3,7 @@
 import json
 
 import hl7
+from sqlalchemy import select
 
 from tests.builders import T0, at, encoded
 from wardwire.adapters.files import Item
@@ -12,12 +13,13 @@ from wardwire.engine.charts import read_history
 from wardwire.engine.clock import Clock
 from wardwire.engine.courier import Courier
 from wardwire.engine.importing import ingest
-from wardwire.engine.intake import Intake, record
+from wardwire.engine.intake import Intake, admit
 from wardwire.engine.site import Site
 from wardwire.engine.status import status
-from wardwire.engine.store import decisions, journal
+from wardwire.engine.store import decisions, tables
 from wardwire.engine.worker import Worker
 from wardwire.timeline.identity import EVERYTHING, AsOf
+from wardwire.timeline.instants import SECOND
 
 
 class HandClock(Clock):
@@ -53,7 +55,7 @@ class Ward:
         with (self.folder / "wardwire.toml").open("a") as file:
             file.write(f"\n{more_settings}\n")
         self.site = Site.open(self.folder)
-        self.intake, self.worker = Intake(self.site, self.clock), Worker(self.site, self.clock)
+        self.intake, self.worker = Intake(self.site, self.clock), Worker(self.site, self.clock, ["lis", "fhir"])
         boxes = {"lis": self.lis, "fhir": self.ehr}
         self.couriers = [Courier(self.site.database, name, box, self.clock) for name, box in boxes.items()]
 
@@ -66,11 +68,14 @@ class Ward:
         self.clock.time = at(hours)
         arrivals = [self.intake.receive(Item(*encoded(item)), source, request) for item in items]
         with self.site.database.write() as connection:
-            journal.enqueue(connection, [entry for entry, _ in record(connection, arrivals)])
+            admit(connection, arrivals)
         return [reading for _, reading in arrivals]
 
     def feed(self, hours, *items, deliver=True, **options):
         readings = self.accept(hours, *items, **options)
+        self.worker.drain()
+        # Long enough for the schedule to stop waiting for the rest of a late sender's queue.
+        self.clock.time += 11 * SECOND
         self.worker.drain()
         if deliver:
             self.deliver()
@@ -104,9 +109,14 @@ class Ward:
     def held(self):
         return [str(problem) for _, problems in repairs.quarantined(self.site) for problem in problems]
 
-    def decisions(self):
+    def logged(self):
+        """Each decision, with its features."""
         with self.site.database.read() as connection:
-            return [decision for decision, _ in decisions.every(connection)]
+            ids = set(connection.scalars(select(tables.decision.c.id)))
+            return [it[1:] for it in sorted(row for name in ids for row in decisions.with_id(connection, name))]
+
+    def decisions(self):
+        return [decision for decision, _ in self.logged()]
 
     @property
     def assessments(self):

@@ -13,7 +13,7 @@ import msgspec
 from wardwire.adapters.hl7v2.batches import Piece, split_messages
 from wardwire.timeline.reading import Problem
 
-Format: TypeAlias = Literal["hl7", "fhir", "row", "operator"]
+Format: TypeAlias = Literal["hl7", "fhir", "astm", "row", "operator"]
 
 LONGEST_MESSAGE = 64 * 1024 * 1024
 _BOM = b"\xef\xbb\xbf"
@@ -73,23 +73,30 @@ def read_file(path: Path, limit: int = LONGEST_MESSAGE) -> Iterator[Item]:
     name, count = str(path), 0
     try:
         with open_file(path) as file:
-            head = file.read(4096)
-            file.seek(len(_BOM) if head.startswith(_BOM) else 0)
-            if b"\0" in head[:6]:
-                text = "the file is in UTF-16, or is not text; save it as UTF-8"
-                yield Item("hl7", head, name, 1, Problem("structure", text))
-                return
-            kind: Format = "fhir" if head.removeprefix(_BOM).lstrip()[:1] in (b"{", b"[") else "hl7"
-            pieces = _split_json(file, limit) if kind == "fhir" else split_messages(_lines(file, limit), limit)
-            for piece in pieces:
+            for item in _read(file, name, limit):
                 count += 1
-                yield Item(kind, piece.raw, name, piece.line, piece.problem)
+                yield item
     except BROKEN_FILE as error:
         reason = getattr(error, "strerror", None) or error
         yield Item("hl7", b"", name, 0, Problem("structure", f"cannot be read after {count} messages: {reason}"))
+
+
+def split_bytes(data: bytes, limit: int) -> list[Item]:
+    return list(_read(io.BytesIO(data), "caller", limit))
+
+
+def _read(file: IO[bytes], name: str, limit: int) -> Iterator[Item]:
+    head = file.read(4096)
+    file.seek(len(_BOM) if head.startswith(_BOM) else 0)
+    if b"\0" in head[:6]:
+        yield Item("hl7", head, name, 1, Problem("structure", "it is in UTF-16, or is not text; save it as UTF-8"))
         return
-    if not count:
-        yield Item("hl7", b"", name, 0, Problem("missing", "the file has no messages"))
+    kind: Format = "fhir" if head.removeprefix(_BOM).lstrip()[:1] in (b"{", b"[") else "hl7"
+    piece = None
+    for piece in _split_json(file, limit) if kind == "fhir" else split_messages(_lines(file, limit), limit):
+        yield Item(kind, piece.raw, name, piece.line, piece.problem)
+    if piece is None:
+        yield Item("hl7", b"", name, 0, Problem("missing", "there are no messages in it"))
 
 
 def _lines(file: IO[bytes], limit: int) -> Iterator[bytes]:

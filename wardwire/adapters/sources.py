@@ -9,6 +9,8 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from wardwire.adapters.analyzers import Analyzer
+
 # The name in MSH-3, and the FHIR tag, by which we know our own output when an engine echoes it.
 APPLICATION = "WARDWIRE"
 ORIGIN_SYSTEM = "urn:wardwire:origin"
@@ -45,6 +47,7 @@ class Sources:
     timezone: tzinfo | None = None
     named: Mapping[str, Source] = field(default_factory=dict)
     authorities: Mapping[str, str] = field(default_factory=dict)  # any other name of an authority, to its own
+    analyzers: Mapping[str, Analyzer] = field(default_factory=dict)
 
     def get(self, name: str) -> Source:
         """An HL7 sender is named APPLICATION@FACILITY. Settings for APPLICATION alone apply at every facility."""

@@ -1,9 +1,11 @@
 """Options, errors and progress that the commands share."""
 
+import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from datetime import tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn, TypeVar
 from zoneinfo import ZoneInfo
@@ -30,6 +32,7 @@ SourceOption = Annotated[str, typer.Option(metavar="NAME", help="The FHIR server
 ColumnsOption = Annotated[
     Path | None, typer.Option(metavar="MAP", exists=True, dir_okay=False, help="A column map, to read CSV extracts.")
 ]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="Such as dilution or ileus.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -43,6 +46,15 @@ def parse_zone(name: str) -> ZoneInfo:
 ZoneOption = Annotated[
     ZoneInfo | None, typer.Option(metavar="ZONE", parser=parse_zone, help="The zone of times that come without one.")
 ]
+
+
+def parse_time(text: str | None, zone: tzinfo, option: str) -> int | None:
+    from wardwire.timeline.instants import parse_iso
+
+    try:
+        return parse_iso(text, zone).at if text else None
+    except (ValueError, OverflowError):
+        fail(f'{option} "{text}" is not a time, such as 2026-03-01T17:00:00Z', WRONG_CALL)
 
 
 def printable(text: str) -> str:
@@ -64,6 +76,15 @@ def print_table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Non
     widths = [min(max(map(len, column)), 48) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def print_rows(rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
+    if as_json:
+        sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
+    elif rows:
+        print_table(rows[0], (row.values() for row in rows))
+    else:
+        say("there are none")
 
 
 @contextmanager

@@ -73,6 +73,7 @@ def score(
 ) -> None:
     """Replay files on their own clock, and print each result as FHIR NDJSON. Needs no site, and sends nothing."""
     from collections import Counter
+    from dataclasses import replace
 
     import msgspec
 
@@ -80,6 +81,7 @@ def score(
     from wardwire.engine import replay
     from wardwire.engine.config import Config
     from wardwire.engine.importing import ingest
+    from wardwire.engine.roster import Roster
     from wardwire.engine.site import Site
     from wardwire.timeline.results import NotScored
 
@@ -87,16 +89,21 @@ def score(
     if site:
         with common.open_site(site) as opened:
             common.warn_of_unapplied_maps(opened)
-            config, maps, deployments = opened.config, opened.settle_maps().tables.site, opened.deployments()
+            config, maps, deployments = opened.config, opened.settle_maps().tables.site, Roster(opened).deployments()
     with Site.temporary(config.model_copy(update={"timezone": timezone or config.timezone}), maps) as scratch:
-        chosen = [it for it in deployments or scratch.deployments() if model in (None, it.model.name)]
+        running = [it for it in deployments or Roster(scratch).deployments() if it.bundle and not it.track]
+        # As a test site would, whether or not the site itself sends them.
+        chosen = [replace(it, mode="live") for it in running if model in (None, it.model.name)]
         if not chosen:
-            fail(f'there is no model "{model}"; the models are {", ".join(scratch.models)}', WRONG_CALL)
+            fail(
+                f'there is no model "{model}" running; there are {", ".join(it.model.name for it in running)}',
+                WRONG_CALL,
+            )
         summary = ingest(scratch, progress(Input(files, columns), "read"), source, common.report_problem)
         mapper, outcomes, lines = scratch.settle_maps(), Counter[str](), []
         for deployment in chosen:
             for history in progress(replay.cohort(scratch, deployment.model, mapper), "patients scored"):
-                for decision, _, is_news, _ in replay.replay(scratch, deployment, mapper, history):
+                for decision, _, is_news, _ in replay.replay(deployment, mapper, replay.Story(history), scratch.secret):
                     result = decision.result
                     outcome = f"not scored, because {result.reason}" if isinstance(result, NotScored) else "decided"
                     outcomes[f"{decision.model}: {outcome}"] += 1

@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 
 from wardwire import __version__
-from wardwire.cli import files, maps, repairs, simulation, sites
+from wardwire.cli import files, lab, learning, maps, models, repairs, simulation, sites
 from wardwire.cli.common import REFUSED, WRONG_CALL, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for commands in (simulation.app, sites.app, files.app):
+for commands in (simulation.app, sites.app, files.app, learning.app):
     app.add_typer(commands)
+app.add_typer(models.app, name="models")
+app.add_typer(lab.app, name="lab")
 app.add_typer(maps.app, name="maps")
 app.add_typer(repairs.quarantine, name="quarantine")
 app.add_typer(repairs.patients, name="patients")
@@ -38,14 +40,16 @@ def _explain(error: Exception) -> tuple[str, int] | None:
 
     from wardwire.engine.charts import NotFound
     from wardwire.engine.config import SiteError
+    from wardwire.engine.roster import Refused
     from wardwire.engine.store.database import SchemaError
     from wardwire.mappings.sitemaps import MapError
     from wardwire.models.bundle import BundleError
+    from wardwire.models.contract import TrainingError
     from wardwire.spreadsheets import SheetError
 
     if isinstance(error, SiteError | SchemaError | SheetError):
         return str(error), WRONG_CALL
-    if isinstance(error, MapError | BundleError | NotFound):
+    if isinstance(error, MapError | BundleError | NotFound | Refused | TrainingError):
         return str(error), REFUSED
     if isinstance(error, DatabaseError):
         return f"the site's database: {error.orig}", REFUSED

@@ -125,11 +125,11 @@ def _print_impact(impact: "Impact") -> None:
 
 
 def _brief(result: "Result") -> str:
-    from wardwire.timeline.results import Dilution, Risk
+    from wardwire.timeline.results import Dilution, Rerun, Risk
 
     if isinstance(result, Risk):
         return f"{100 * result.probability:.2f}%"
-    return f"1:{result.factor}" if isinstance(result, Dilution) else f"not scored: {result.reason}"
+    return f"1:{result.factor}" if isinstance(result, Dilution | Rerun) else f"not scored: {result.reason}"
 
 
 @app.command()

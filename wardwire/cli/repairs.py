@@ -1,6 +1,5 @@
 """Commands that put a feed's faults right: quarantine and patients."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -43,12 +42,7 @@ def list_held(
             }
             for entry, problems in repairs.quarantined(opened, is_held=not flagged)
         ]
-    if as_json:
-        sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
-    elif rows:
-        common.print_table(rows[0], (row.values() for row in rows))
-    else:
-        say("there are none")
+    common.print_rows(rows, as_json)
 
 
 @quarantine.command()

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from wardwire.cli.common import REFUSED, WRONG_CALL, fail, progress, say
+from wardwire.cli.common import REFUSED, fail, parse_time, progress, say
 
 app = typer.Typer()
 
@@ -45,12 +45,8 @@ def simulate(
     from wardwire.simulator import hospital
     from wardwire.simulator.dialects import DIALECTS
     from wardwire.spreadsheets import write_sheet
-    from wardwire.timeline.instants import parse_iso
 
-    try:
-        start_at = parse_iso(start, UTC).at
-    except ValueError:
-        fail(f'--start "{start}" is not a time, such as 2026-03-02T06:00', WRONG_CALL)
+    start_at = parse_time(start, UTC, "--start") or hospital.START
     if site_map:
         with site_map.open("w", encoding="utf-8", newline="") as file:
             write_sheet(file, ("system", "code", "name", "concept", "ehr"), DIALECTS[dialect].site_map())

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +11,7 @@ from zoneinfo import ZoneInfo
 import typer
 
 from wardwire.cli import common
-from wardwire.cli.common import WRONG_CALL, JsonOption, SiteOption, fail, say
+from wardwire.cli.common import JsonOption, SiteOption, say
 
 if TYPE_CHECKING:
     from wardwire.timeline.facts import Fact
@@ -35,9 +36,11 @@ def init(
     lis: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where dilution instructions go.")] = None,
 ) -> None:
     """Make a new site. Whether it is for tests or for production cannot be changed later."""
+    from wardwire.engine.roster import Roster
     from wardwire.engine.site import Site
 
-    Site.create(folder, timezone.key, is_test=test, fhir_url=fhir_url, lis=lis).close()
+    with closing(Site.create(folder, timezone.key, is_test=test, fhir_url=fhir_url, lis=lis)) as site:
+        Roster(site).states()
     kind = "a test site: its starter models are live" if test else "a production site: its models run in shadow"
     print(f"{folder} is {kind}. Start it with: wardwire serve --site {folder}")
 
@@ -70,7 +73,9 @@ def serve(
         )
         service = Service(opened, FeedClock() if clock == ClockChoice.MESSAGES else Clock())
         with serving(service, ports) as ports:
-            say(", ".join(f"{it.model.name} is {it.mode}" for it in service.worker.deployments))
+            say(", ".join(f"{it.model.name} is {it.mode}" for it in service.worker.deployments if not it.track))
+            for name, port in ports.astm.items():
+                say(f"listening: ASTM for {name} on {listen.host}:{port}")
             say(f"listening: MLLP on {listen.host}:{ports.mllp}, FHIR on http://{listen.host}:{ports.http}/fhir")
             while not stopping.wait(0.5):
                 pass
@@ -111,13 +116,10 @@ def timeline(
     from wardwire.engine.charts import read_history
     from wardwire.timeline.documents import fact_document
     from wardwire.timeline.identity import AsOf
-    from wardwire.timeline.instants import NEVER, iso, parse_iso
+    from wardwire.timeline.instants import NEVER, iso
 
     with common.open_site(site) as opened:
-        try:
-            point = AsOf(parse_iso(as_of, opened.config.timezone or ZoneInfo("UTC")).at if as_of else NEVER)
-        except ValueError:
-            fail(f'--as-of "{as_of}" is not a time, such as 2026-03-01T17:00:00Z', WRONG_CALL)
+        point = AsOf(common.parse_time(as_of, opened.zone, "--as-of") or NEVER)
         history = read_history(opened, patient)
     view = history.timeline(point)
     facts = [it for fact in history.known(point) for it in history.mapping(fact)] if versions else view.facts

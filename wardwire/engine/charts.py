@@ -7,7 +7,7 @@ from wardwire.timeline.facts import Alias
 from wardwire.timeline.history import History
 
 
-class NotFound(Exception):
+class NotFound(LookupError):
     """What a user named is not there."""
 
 

@@ -11,7 +11,9 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from wardwire.adapters.analyzers import Analyzer
 from wardwire.adapters.files import LONGEST_MESSAGE
+from wardwire.adapters.hl7v2.writer import LisDialect
 from wardwire.adapters.sources import DEFAULT_SOURCE, Source, Sources
 
 FILE_NAME = "wardwire.toml"
@@ -61,10 +63,14 @@ class FhirDestination(_Section):
     source: str = DEFAULT_SOURCE  # the inbound source that is this same server
 
 
-class LisDestination(_Section):
+class LisDestination(LisDialect):
     address: Annotated[str, AfterValidator(_address)]
-    application: str = ""  # MSH-5
-    facility: str = ""  # MSH-6
+
+
+def _reachable(analyzer: Analyzer) -> Analyzer:
+    if analyzer.address:
+        split_address(analyzer.address)
+    return analyzer
 
 
 class Identity(_Section):
@@ -80,6 +86,7 @@ class Config(BaseSettings):
     limits: Limits = Limits()
     fhir: FhirDestination | None = None
     lis: LisDestination | None = None
+    analyzers: dict[str, Annotated[Analyzer, AfterValidator(_reachable)]] = {}
     identity: Identity = Identity()
     sources: dict[str, Source] = {}
     models: dict[str, dict[str, Any]] = {}
@@ -98,7 +105,7 @@ class Config(BaseSettings):
     @property
     def senders(self) -> Sources:
         own_names = {other: name for name, others in self.identity.authorities.items() for other in others}
-        return Sources(self.timezone, self.sources, own_names)
+        return Sources(self.timezone, self.sources, own_names, self.analyzers)
 
     @property
     def systems(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Emptying the outbox for one destination."""
 
 import logging
+from collections.abc import Callable
 
 from sqlalchemy import Connection
 
@@ -19,7 +20,15 @@ _FIRST_PAUSE, _LONGEST_PAUSE = SECOND // 2, 15 * SECOND
 class Courier:
     """An attempt is recorded before it is made. After a crash the same bytes go again, under the same id."""
 
-    def __init__(self, database: Database, destination: str, transport: Transport, clock: Clock) -> None:
+    def __init__(
+        self,
+        database: Database,
+        destination: str,
+        transport: Transport,
+        clock: Clock,
+        on_sent: Callable[[int], None] | None = None,
+    ) -> None:
+        self._on_sent = on_sent
         self._database, self._destination, self._transport, self._clock = database, destination, transport, clock
         self._failures = 0
         self._rests_until = 0
@@ -52,6 +61,8 @@ class Courier:
                 self._failures = 0
                 state = "sent" if receipt.outcome == "accepted" else "refused"
                 outbox.settle(connection, letter, self._destination, state, receipt.detail)
+        if receipt.outcome == "accepted" and self._on_sent:
+            self._on_sent(letter.id)
         if receipt.outcome != "accepted":
             log.warning("delivery %d to %s %s: %s", letter.id, self._destination, receipt.outcome, receipt.detail)
         return True

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from wardwire.engine.intake import Arrival
 from wardwire.engine.store import facts as stored
-from wardwire.engine.store import journal
+from wardwire.engine.store import journal, tubes
 from wardwire.engine.store.database import count
 from wardwire.engine.store.facts import Facts
 from wardwire.engine.store.journal import Entry
@@ -59,7 +59,8 @@ class Filer:
         stored.load_referents(connection, wanted, referents)
 
         identifiers: list[Identifier] = []
-        batch = [self._register(arrival, patients, referents, identifiers) for arrival in arrivals]
+        bench = tubes.Bench(connection, patients)
+        batch = [self._register(arrival, patients, referents, identifiers, bench) for arrival in arrivals]
         patients.save(identifiers, [link for filed in batch for link in filed.links])
         counts = Counter[tuple[str, str]]()
         self._relate_versions(connection, patients, arrivals, batch, counts)
@@ -82,7 +83,12 @@ class Filer:
         return batch
 
     def _register(
-        self, arrival: Arrival, patients: Patients, referents: dict[str, Referent], identifiers: list[Identifier]
+        self,
+        arrival: Arrival,
+        patients: Patients,
+        referents: dict[str, Referent],
+        identifiers: list[Identifier],
+        bench: tubes.Bench,
     ) -> Filed:
         entry, reading = arrival
         filed = Filed(entry)
@@ -93,6 +99,10 @@ class Filer:
             known_at = entry.received_at if entry.is_live else chart.known_at
             stated_at = own.revised_at if own and own.revised_at != DAWN else entry.received_at
             try:
+                if chart.specimen:
+                    chart = bench.identify(
+                        chart, entry.received_at if entry.is_live else reading.sent_at or entry.received_at
+                    )
                 registration = register_chart(patients.register, chart, AsOf(known_at, entry.seq), stated_at)
             except Refusal as refused:
                 filed.problems.append(refused.problem)
@@ -105,6 +115,7 @@ class Filer:
                     filed.problems.append(problem)
                 elif not (fact.kind == "patient" and self._is_repeated(fact)):
                     filed.facts.append(complete(fact, referents) if fact.references else fact)
+        bench.note(filed.facts)
         return filed
 
     def _dated(self, fact: Fact, entry: Entry) -> Fact:

@@ -62,3 +62,10 @@ def record(connection: Connection, arrivals: Sequence[Arrival]) -> list[Arrival]
     problems = ((entry.seq, problem) for entry, reading in new for problem in reading.problems)
     journal.add_findings(connection, problems, is_held=True)
     return [arrival for arrival in new if not arrival.reading.refused]
+
+
+def admit(connection: Connection, arrivals: Sequence[Arrival]) -> list[Arrival]:
+    """Journal live arrivals, and put the new ones in the backlog."""
+    new = record(connection, arrivals)
+    journal.enqueue(connection, (entry for entry, _ in new))
+    return new

@@ -13,20 +13,21 @@ from wardwire.adapters.hl7v2.framing import Frame
 from wardwire.adapters.hl7v2.header import peek
 from wardwire.engine.clock import wall_time
 from wardwire.engine.intake import Arrival
+from wardwire.engine.queries import Queries
 from wardwire.engine.service import NotStored, Service
 from wardwire.timeline.reading import Problem
 
 _NOT_STORED = Problem("internal", "the message could not be stored; send it again")
 
 
-async def listen_mllp(service: Service, listener: socket.socket) -> asyncio.Server:
+async def listen_mllp(service: Service, queries: Queries, listener: socket.socket) -> asyncio.Server:
     limits = service.site.config.limits
     return await mllp.listen(
-        listener, partial(_answer, service), limit=limits.message_bytes, frame_timeout_s=limits.frame_seconds
+        listener, partial(_answer, service, queries), limit=limits.message_bytes, frame_timeout_s=limits.frame_seconds
     )
 
 
-async def _answer(service: Service, frames: list[Frame]) -> list[bytes]:
+async def _answer(service: Service, queries: Queries, frames: list[Frame]) -> list[bytes]:
     by_frame = [[service.intake.receive(item) for item in _items(frame)] for frame in frames]
     failure = None
     try:
@@ -35,6 +36,9 @@ async def _answer(service: Service, frames: list[Frame]) -> list[bytes]:
         failure = _NOT_STORED
     replies = []
     for frame, arrivals in zip(frames, by_frame, strict=True):
+        if len(arrivals) == 1 and (analyzer := queries.law_analyzer(arrivals[0])):
+            replies.append(queries.answer_law(analyzer, arrivals[0]))
+            continue
         acks = [ack for arrival in arrivals for ack in _acks(service, arrival, failure)]
         if acks and (len(arrivals) > 1 or frame.content.startswith((b"FHS", b"BHS"))):
             # One frame gets one frame back, so a batch is answered with a batch.

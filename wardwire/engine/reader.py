@@ -9,6 +9,7 @@ from typing import TypeAlias
 import msgspec
 
 from wardwire.adapters import rows
+from wardwire.adapters.astm import records as astm
 from wardwire.adapters.fhir import reader as fhir
 from wardwire.adapters.files import Item
 from wardwire.adapters.hl7v2 import reader as hl7
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 OnProblem: TypeAlias = Callable[[Item, Problem], None]
 
+_TEST_MARKS = {"hl7": "MSH[1]-11", "fhir": "meta.security", "astm": "H[1]-12"}
 _TEST_DATA = "the message is marked as test data, and this is a production site"
 
 
@@ -54,6 +56,8 @@ class Reader:
                 reading = hl7.read(item.raw, self._sources, arrived_at)
             elif item.format == "fhir":
                 reading = fhir.read(item.raw, self._sources, source, request)
+            elif item.format == "astm":
+                reading = astm.read(item.raw, self._sources, source, arrived_at)
             elif item.format == "row":
                 reading = rows.read(item.raw, self._sources)
             else:
@@ -62,5 +66,5 @@ class Reader:
             log.error("reading a message failed: %s", describe(error))
             return Reading(source).refuse(Problem("structure", f"Wardwire failed to read it: {describe(error)}"))
         if reading.is_test and not self._takes_test_data:
-            reading.refuse(Problem("processing", _TEST_DATA, "MSH[1]-11" if item.format == "hl7" else "meta.security"))
+            reading.refuse(Problem("processing", _TEST_DATA, _TEST_MARKS.get(item.format, "")))
         return reading

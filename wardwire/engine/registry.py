@@ -5,30 +5,40 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Literal, TypeAlias
 
+import numpy as np
 from pydantic import ValidationError
 
 from wardwire.engine.config import FILE_NAME, Config, SiteError, faults
 from wardwire.mappings.catalogue import Catalogue
+from wardwire.models import profiles
 from wardwire.models.bundle import Bundle, BundleError, Provenance, Trained
 from wardwire.models.contract import Example, Model
 
-Mode: TypeAlias = Literal["live", "shadow"]
+Mode: TypeAlias = Literal["live", "shadow", "stopped"]
 
 
 @dataclass(frozen=True)
 class Deployment:
     model: Model
-    bundle: Bundle
+    bundle: Bundle | None  # without one, a replay gives features only
     mode: Mode  # in shadow, results are stored and not sent
+    track: str = ""  # a candidate keeps decisions of its own, apart from those of the bundle in use
 
 
 def installed_models(config: Config) -> dict[str, Model]:
+    """Each under its own name, and again under each further name whose settings say `use = "that name"`."""
     types = {point.name: point.load() for point in entry_points(group="wardwire.models")}
-    problems = [f"{FILE_NAME}: models.{name}: no such model is installed" for name in config.models.keys() - types]
-    models = {}
-    for name in sorted(types):
+    models, problems = {}, []
+    for name in sorted({*types, *config.models}):
+        settings = dict(config.models.get(name, {}))
+        kind = str(settings.pop("use", name))
+        if kind not in types or not name.isidentifier():
+            problems.append(
+                f"{FILE_NAME}: models.{name}: no such model; those installed are {', '.join(sorted(types))}"
+            )
+            continue
         try:
-            models[name] = types[name](config.models.get(name))
+            models[name] = types[kind](name, settings)
         except ValidationError as error:
             problems += faults(error, FILE_NAME, "models", name)
     if problems:
@@ -53,6 +63,7 @@ def make_bundle(
         "examples": len(examples),
         "events": len({example.episode for example in examples if example.label}),
     }
+    rows = np.stack([profiles.latest(example.arrays) for example in examples])
     return Bundle.of(
         trained,
         model=model.name,
@@ -61,10 +72,11 @@ def make_bundle(
         units=_units(model, catalogue),
         catalogue_version=catalogue.version,
         provenance=Provenance.model_validate(provenance | counts),
+        reference=profiles.profile(profiles.flat_names(model.feature_names), rows),
     )
 
 
-def deploy(model: Model, bundle: Bundle, mode: Mode, catalogue: Catalogue, *, is_test: bool) -> Deployment:
+def check_suits(model: Model, bundle: Bundle, catalogue: Catalogue) -> None:
     """Raise BundleError unless the bundle was trained on exactly the features that the model now makes."""
     manifest, name = bundle.manifest, f"bundle {bundle.id}"
     if manifest.model != model.name:
@@ -77,7 +89,11 @@ def deploy(model: Model, bundle: Bundle, mode: Mode, catalogue: Catalogue, *, is
     if changed := [
         concept for concept, unit in _units(model, catalogue).items() if manifest.units.get(concept) != unit
     ]:
-        raise BundleError(f"{name} was trained with other units for {', '.join(changed)}; train it again")
-    if mode == "live" and not is_test and manifest.provenance.origin == "simulator":
-        raise BundleError(f"{name} was trained on simulated patients, and cannot be live at a production site")
-    return Deployment(model, bundle, mode)
+        raise BundleError(f"{name} was trained without {', '.join(changed)}, or with other units; train it again")
+
+
+def check_may_go_live(bundle: Bundle) -> None:
+    """At a production site."""
+    if bundle.manifest.provenance.origin in ("simulator", "test"):
+        data = "simulated patients" if bundle.manifest.provenance.origin == "simulator" else "a test site's data"
+        raise BundleError(f"bundle {bundle.id} was trained on {data}, and cannot be live at a production site")

@@ -5,21 +5,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete
+from sqlalchemy import delete
 
-from wardwire.engine.clock import wall_time
+from wardwire.engine.review import is_the_engines, score
+from wardwire.engine.roster import Roster
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, tables
-from wardwire.engine.store.database import count, get_setting
+from wardwire.engine.store.database import count
 from wardwire.engine.store.facts import Facts
 from wardwire.engine.survey import Code
 from wardwire.mappings.catalogue import SiteMaps
 from wardwire.mappings.mapper import Mapper, source_names
-from wardwire.models.contract import Features
 from wardwire.timeline.facts import VOID, Fact
 from wardwire.timeline.identity import AsOf
-from wardwire.timeline.instants import Instant
-from wardwire.timeline.results import Decision, NotScored, Result, Withdrawn
+from wardwire.timeline.results import Decision, NotScored, Result
 
 OUT_OF_COHORT = NotScored("the patient would not be in the cohort")
 
@@ -52,12 +51,6 @@ def unheard_sources(site: Site, maps: SiteMaps) -> list[str]:
     return sorted(source for source in named if heard and source.casefold() not in heard)
 
 
-def _site_time(connection: Connection) -> Instant:
-    """A site that has been run on its feed's clock is still at that time."""
-    feed_time = get_setting(connection, "feed_time")
-    return int(feed_time) if feed_time else wall_time()
-
-
 def _outcome(mapper: Mapper, fact: Fact) -> tuple[str, list[float | None]]:
     mapped = mapper(fact)
     names = [f"{it.concept} = {it.text}" if it.value is None and it.text else it.concept for it in mapped if it.concept]
@@ -80,11 +73,15 @@ def impact(facts: Iterable[tuple[int, Fact]], old: Mapper, new: Mapper) -> Impac
 
 def rescored(site: Site, new: Mapper) -> list[tuple[Decision, Result]]:
     """Each current result that the new maps would have made otherwise, from the same facts at the same time."""
-    deployments, facts, changed = {it.model.name: it for it in site.deployments()}, Facts(), []
+    deployments, facts, changed = (
+        {it.model.name: it for it in Roster(site).deployments() if it.bundle and not it.track},
+        Facts(),
+        [],
+    )
     with site.database.read() as connection:
         patients = site.patients(connection)
-        for decision in decisions.unexpired(connection, _site_time(connection)):
-            if decision.model not in deployments or isinstance(decision.result, Withdrawn):
+        for decision in decisions.unexpired(connection, site.now(connection)):
+            if decision.model not in deployments or decision.track or is_the_engines(decision.result):
                 continue
             model, bundle = deployments[decision.model].model, deployments[decision.model].bundle
             patients.load([decision.alias])
@@ -93,8 +90,7 @@ def rescored(site: Site, new: Mapper) -> list[tuple[Decision, Result]]:
             result: Result = OUT_OF_COHORT
             for occasion in model.occasions(timeline):
                 if occasion.anchor.key == decision.anchor.key:
-                    features = model.features(timeline, occasion)
-                    result = model.conclude(bundle, features, occasion) if isinstance(features, Features) else features
+                    result = score(model, bundle, timeline, occasion)[0]
             if result != decision.result:
                 changed.append((decision, result))
     return changed
@@ -116,7 +112,7 @@ def apply(site: Site, maps: SiteMaps, facts: Iterable[tuple[int, Fact]]) -> tupl
     # A patient whose surgery has only now been recognised joins the schedule at their next step.
     due = []
     with site.database.read() as connection:
-        patients, now = site.patients(connection), _site_time(connection)
+        patients, now = site.patients(connection), site.now(connection)
         for model in (model for model in site.models.values() if model.is_scheduled):
             for alias_id in found.holders.intersection(
                 store.holders_of(connection, new, (it for _, it in model.triggers))

@@ -100,7 +100,7 @@ def rebuild(site: Site) -> Iterator[int]:
     with closing(hold_site(site)), site.database.write() as connection:
         if journal.waiting(connection, 1):
             raise SiteError("there is a backlog; let `wardwire serve` work through it first")
-        for table in (tables.fact, tables.link, tables.referent, tables.waiting):
+        for table in (tables.fact, tables.link, tables.referent, tables.waiting, tables.tube):
             connection.execute(delete(table))
         connection.execute(
             delete(tables.tally).where(tables.tally.c.family.in_(("facts", "set_aside", "skipped", "notes")))

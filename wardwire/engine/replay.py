@@ -1,26 +1,27 @@
 """Running a model over stored history as the engine would have run it, on the history's own clock."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace as with_fields
 
 from msgspec.structs import replace
 
+from wardwire.engine.announcing import Verdict
 from wardwire.engine.registry import Deployment
-from wardwire.engine.review import Reviewer, Verdict, concerns, opens_episode
+from wardwire.engine.review import Reviewer, concerns, opens_episode
 from wardwire.engine.site import Site
 from wardwire.engine.store.facts import Facts
 from wardwire.mappings.mapper import Mapper
-from wardwire.models.contract import Example, Features, Model, Occasion
+from wardwire.models.contract import Model
 from wardwire.timeline.facts import Alias, Fact
 from wardwire.timeline.history import History
-from wardwire.timeline.identity import AsOf, Link, Register
+from wardwire.timeline.identity import AsOf, Link
 from wardwire.timeline.instants import NEVER, Instant
 from wardwire.timeline.results import Decision
 
 
-def cohort(site: Site, model: Model, mapper: Mapper) -> Iterator[History]:
-    """The history of each patient who has anything that can open one of the model's episodes."""
+def cohort(site: Site, model: Model, mapper: Mapper, *, whole: bool = False) -> Iterator[History]:
+    """Each patient who has anything that can open one of the model's episodes; with its inputs only, or whole."""
     facts, done = Facts(), set[int]()
     with site.database.read() as connection:
         for alias_id in facts.holders_of(connection, mapper, (name for _, name in model.triggers)):
@@ -28,13 +29,15 @@ def cohort(site: Site, model: Model, mapper: Mapper) -> Iterator[History]:
                 patients = site.patients(connection)
                 patients.load_ids([alias_id])
                 done |= patients.aliases.keys()
-                yield facts.history(connection, patients, patients.aliases[alias_id], mapper, model.inputs)
+                yield facts.history(
+                    connection, patients, patients.aliases[alias_id], mapper, None if whole else model.inputs
+                )
 
 
 class Story:
     """A history renumbered in the order that it became known, whatever order it was imported in."""
 
-    def __init__(self, history: History, priority: Sequence[str]) -> None:
+    def __init__(self, history: History) -> None:
         links = history.register.links(history.alias)
         known = {(fact.known_at, fact.seq) for fact in history.versions} | {(link.known_at, link.seq) for link in links}
         known |= {(fact.opened_at, fact.seq) for fact in history.versions if fact.opened_at is not None}
@@ -42,8 +45,7 @@ class Story:
         self.moments = [AsOf(time, seq) for (time, _), seq in number.items()]
         self.facts: defaultdict[int, list[Fact]] = defaultdict(list)
         self.links: defaultdict[int, list[Link]] = defaultdict(list)
-        register = Register(priority)
-        register.identifiers = history.register.identifiers
+        register = history.register.without_links()
         for link in links:
             self.links[seq := number[link.known_at, link.seq]].append(link)
             register.add(replace(link, seq=seq))
@@ -59,25 +61,25 @@ class Story:
         return with_fields(self.history, alias=alias)
 
 
-def _walk(
-    story: Story,
-    model: Model,
-    mapper: Mapper,
-    standing: dict[str, Decision],
-    look: Callable[[Alias, AsOf, bool], Instant | None],
-) -> None:
-    """Call `look` whenever the engine would have. It returns when that patient is next due."""
+def replay(deployment: Deployment, mapper: Mapper, story: Story, secret: bytes) -> list[Verdict]:
+    """Every decision for one patient. The schedule runs on to the end of each episode, past the last message."""
+    model, reviewer = deployment.model, Reviewer(deployment, secret, mapper.version)
+    standing: dict[str, Decision] = {}
     due: dict[Alias, Instant] = {}
     seen: set[str] = set()
+    verdicts: list[Verdict] = []
 
-    def visit(alias: Alias, as_of: AsOf, on_schedule: bool) -> None:
+    def visit(alias: Alias, as_of: AsOf, *, on_schedule: bool) -> None:
+        review = reviewer.review(story.of(alias), as_of, list(standing.values()), on_schedule=on_schedule)
+        verdicts.extend(review.verdicts)
+        standing.update({verdict.decision.episode: verdict.decision for verdict in review.verdicts})
         due.pop(alias, None)
-        if (next_due := look(alias, as_of, on_schedule)) is not None:
-            due[alias] = max(next_due, as_of.time + 1)
+        if review.next_due is not None:
+            due[alias] = max(review.next_due, as_of.time + 1)
 
     for as_of in (*story.moments, AsOf(NEVER, len(story.moments) + 1)):
         while due and due[alias := min(due, key=due.__getitem__)] < as_of.time:
-            visit(alias, AsOf(due[alias], as_of.seq - 1), True)
+            visit(alias, AsOf(due[alias], as_of.seq - 1), on_schedule=True)
         for episode in [key for key, it in standing.items() if it.decided_at < as_of.time - model.inputs.lookback]:
             del standing[episode]
         facts, is_followed = story.facts[as_of.seq], bool(due or standing)
@@ -90,43 +92,5 @@ def _walk(
         aliases += [end for link in story.links[as_of.seq] if is_followed for end in (link.alias, link.to)]
         seen.update(fact.key for fact in facts)
         for alias in dict.fromkeys(aliases):
-            visit(alias, as_of, False)
-
-
-def replay(site: Site, deployment: Deployment, mapper: Mapper, history: History) -> list[Verdict]:
-    """Every decision for one patient. The schedule runs on to the end of each episode, past the last message."""
-    story, reviewer = Story(history, site.config.identity.priority), Reviewer(deployment, site.secret, mapper.version)
-    standing: dict[str, Decision] = {}
-    verdicts: list[Verdict] = []
-
-    def look(alias: Alias, as_of: AsOf, on_schedule: bool) -> Instant | None:
-        review = reviewer.review(story.of(alias), as_of, list(standing.values()), on_schedule=on_schedule)
-        verdicts.extend(review.verdicts)
-        standing.update({verdict.decision.episode: verdict.decision for verdict in review.verdicts})
-        return review.next_due
-
-    _walk(story, deployment.model, mapper, standing, look)
+            visit(alias, as_of, on_schedule=False)
     return verdicts
-
-
-def examples(site: Site, model: Model, mapper: Mapper, history: History, until: Instant) -> list[Example]:
-    """The features of each occasion as they were when it came up, with its label as known at `until`."""
-    story = Story(history, site.config.identity.priority)
-    found: dict[tuple[str, Instant], tuple[Alias, Instant, Occasion, Features] | None] = {}
-
-    def look(alias: Alias, as_of: AsOf, on_schedule: bool) -> Instant | None:
-        timeline = story.of(alias).timeline(as_of)
-        for occasion in model.occasions(timeline):
-            if (key := (occasion.anchor.key, occasion.due_at)) not in found:
-                features = model.features(timeline, occasion)
-                found[key] = (alias, as_of.time, occasion, features) if isinstance(features, Features) else None
-        return model.next_due(timeline)
-
-    _walk(story, model, mapper, {}, look)
-    scored = list(filter(None, found.values()))
-    outcomes = {alias: story.of(alias).timeline(AsOf(until)) for alias in {alias for alias, *_ in scored}}
-    return [
-        Example(str(outcomes[alias].person.name), f"{alias}|{occasion.anchor.key}", time, features.arrays, label)
-        for alias, time, occasion, features in scored
-        if (label := model.label(outcomes[alias], occasion)) is not None
-    ]

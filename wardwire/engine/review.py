@@ -3,32 +3,32 @@
 import hashlib
 import hmac
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from wardwire.engine.announcing import CHANGED, Verdict, announce, instruction
 from wardwire.engine.faults import describe
 from wardwire.engine.registry import Deployment
 from wardwire.mappings.mapper import Mapper
-from wardwire.models.contract import Array, Features, Model, Occasion
+from wardwire.models.bundle import Bundle
+from wardwire.models.contract import Arrays, Features, Model, Occasion
+from wardwire.models.profiles import is_far
 from wardwire.timeline.facts import Fact
 from wardwire.timeline.history import History, Timeline
 from wardwire.timeline.identity import AsOf
-from wardwire.timeline.instants import Instant
-from wardwire.timeline.results import Decision, Dilution, NotScored, Result, Risk, Withdrawn
+from wardwire.timeline.instants import DAWN, Instant
+from wardwire.timeline.results import Decision, Dilution, NotScored, Rerun, Result, Risk, Withdrawn
 
 log = logging.getLogger(__name__)
 
 LATE = NotScored("the order was past its deadline when it arrived")
 FAILED = NotScored("the model failed")
-
-
-class Verdict(NamedTuple):
-    decision: Decision
-    arrays: Mapping[str, Array]
-    is_news: bool  # whether the receiver is to hear of it
-    is_retraction: bool = False
+FAR = NotScored("the inputs are far from those that the model was trained on")
+_SILENT = "a feed has gone silent: "
+# Training walks the same path as scoring, before there is a bundle to score with.
+_FEATURES_ONLY = Risk(0.0, DAWN)
 
 
 class Review(NamedTuple):
@@ -45,15 +45,53 @@ def concerns(model: Model, fact: Fact, mapper: Mapper, is_revision: bool, standi
     if is_revision or fact.kind in ("patient", "encounter") or fact.status in ("corrected", "withdrawn", "cancelled"):
         return True
     names = mapper.meaning(fact.term).names
-    awaits_input = model.is_scheduled and any(isinstance(decision.result, NotScored) for decision in standing)
+    awaits_input = any(it.diluted > 1 or (model.is_scheduled and isinstance(it.result, NotScored)) for it in standing)
     return bool(names & model.inputs.lasting) or (awaits_input and bool(names & model.inputs.recent))
 
 
+def score(
+    model: Model, bundle: Bundle | None, timeline: Timeline, occasion: Occasion
+) -> tuple[Result, Features | None]:
+    """The one path from a timeline to a result, with the guards that all models share."""
+    try:
+        features = model.features(timeline, occasion)
+        if isinstance(features, NotScored):
+            return features, None
+        if bundle is None:
+            return _FEATURES_ONLY, features
+        if is_far(bundle.manifest.reference, features.arrays):
+            return FAR, features
+        result = model.conclude(bundle, features, occasion)
+        probability = getattr(result, "probability", None)
+        if probability is not None and not 0 <= probability <= 1:
+            raise ValueError("not a probability")
+    except Exception as error:  # one model's fault must not stop the feed, or the other models
+        log.error("model %s failed: %s", model.name, describe(error))
+        return FAILED, None
+    return result, features
+
+
+def is_the_engines(result: Result) -> bool:
+    """Whether it is a withdrawal, a follow-up, a missed deadline or a silent feed, and so not worked out by `score`."""
+    if isinstance(result, Dilution):
+        return bool(result.made_by_hand)
+    return isinstance(result, Withdrawn | Rerun) or result == LATE or getattr(result, "reason", "").startswith(_SILENT)
+
+
 class Reviewer:
-    def __init__(self, deployment: Deployment, secret: bytes, map_version: str) -> None:
-        self._model, self._bundle = deployment.model, deployment.bundle
-        self._secret = secret
-        self._map_version = map_version
+    def __init__(
+        self,
+        deployment: Deployment,
+        secret: bytes,
+        map_version: str,
+        *,
+        now: Instant = DAWN,
+        silent: Sequence[str] = (),
+    ) -> None:
+        """`now` is the time outside, which in a backlog is later than the decisions. `silent` are the dead feeds."""
+        self._deployment, self._model, self._bundle = deployment, deployment.model, deployment.bundle
+        self._secret, self._map_version = secret, map_version
+        self._now, self._silent = now, silent
 
     def review(self, history: History, as_of: AsOf, standing: Sequence[Decision], *, on_schedule: bool) -> Review:
         """`standing` is the last decision of each episode, for this patient and any relatives."""
@@ -61,23 +99,44 @@ class Reviewer:
         as_of = AsOf(max([as_of.time, *(decision.decided_at for decision in standing)]), as_of.seq)
         timeline = history.timeline(as_of)
         last = {it.anchor.key: it for it in standing if it.alias in timeline.person.aliases}
-        verdicts = []
-        for occasion in self._model.occasions(timeline):
-            before = last.pop(occasion.anchor.key, None)
+        verdicts: list[Verdict | None] = []
+        # A stopped model decides nothing. It keeps its schedule, and puts right what it has said.
+        for occasion in self._model.occasions(timeline) if self._deployment.mode != "stopped" else ():
+            before = last.get(occasion.anchor.key)
+            if self._is_settled(before, on_schedule=on_schedule):
+                continue
+            last.pop(occasion.anchor.key, None)
             # A timer fires a little late, or much later after downtime. The decision is still that of its own time.
             view = timeline.rewound(occasion.due_at) if on_schedule and self._model.is_scheduled else timeline
-            if on_schedule and before is None and not self._model.is_scheduled:
-                continue
-            if verdict := self._consider(history, view, occasion, before):
-                verdicts.append(verdict)
-        present = {fact.key for fact in timeline.facts} if last else set()
-        for before in last.values():
-            if before.anchor.key not in present and not isinstance(before.result, Withdrawn):
-                reason = f"the {before.anchor.kind} was cancelled, withdrawn or moved to another patient"
-                verdicts.append(self._withdraw(before, timeline, reason))
-            elif _is_on_the_chart(before, timeline.now) and self._has_changed(history, timeline, before):
-                verdicts.append(self._withdraw(before, timeline, "a fact behind it has changed"))
-        return Review(verdicts, self._model.next_due(timeline))
+            verdicts.append(self._consider(history, view, occasion, before))
+        verdicts += [self._reconsider(history, timeline, before) for before in last.values()]
+        return Review(list(filter(None, verdicts)), self._model.next_due(timeline))
+
+    def _is_settled(self, before: Decision | None, *, on_schedule: bool) -> bool:
+        """Whether an open occasion is past being scored."""
+        if before is None:
+            return on_schedule and not self._model.is_scheduled
+        # One instruction for a tube: none after a rerun, a dilution by hand, or a cancel that was undone.
+        result = before.result
+        is_made = isinstance(result, Dilution) and bool(result.made_by_hand)
+        return is_made or isinstance(result, Rerun) or (isinstance(result, Withdrawn) and before.diluted > 1)
+
+    def _reconsider(self, history: History, timeline: Timeline, before: Decision) -> Verdict | None:
+        """For an episode that calls for no new score: take its result back, or follow it up."""
+        later = replace(before, decided_at=timeline.now, seq=timeline.as_of.seq, amends=True, is_alert=False)
+        if all(fact.key != before.anchor.key for fact in timeline.facts):
+            gone = Withdrawn(f"the {before.anchor.kind} was cancelled, withdrawn or moved to another patient")
+            is_new = not isinstance(before.result, Withdrawn)
+            return Verdict(replace(later, result=gone), {}, before.is_told, is_retraction=True) if is_new else None
+        if before.diluted > 1 and (rerun := self._model.follow_up(timeline, before)):
+            return Verdict(
+                replace(later, result=rerun, is_told=True, diluted=rerun.factor), {}, True, is_retraction=True
+            )
+        is_stopped = self._deployment.mode == "stopped"
+        is_in_force = isinstance(before.result, Risk) or (is_stopped and instruction(before.result)[0] > 1)
+        if is_in_force and timeline.now < before.expires_at and self._has_changed(history, timeline, before):
+            return Verdict(replace(later, result=CHANGED), {}, before.is_told, is_retraction=True)
+        return None
 
     def _consider(
         self, history: History, timeline: Timeline, occasion: Occasion, before: Decision | None
@@ -96,24 +155,12 @@ class Reviewer:
                     return None
             elif not self._has_changed(history, timeline, before):
                 return None
-        result, arrays = self._score(timeline, occasion)
+        result, features = score(model, self._bundle, timeline, occasion)
+        if self._silent and not isinstance(result, NotScored):
+            result = NotScored(_SILENT + ", ".join(self._silent))
         if before and result == before.result and before.due_at == occasion.due_at and isinstance(result, NotScored):
             return None
-        return self._record(timeline, occasion, before, result, arrays)
-
-    def _score(self, timeline: Timeline, occasion: Occasion) -> tuple[Result, Mapping[str, Array]]:
-        try:
-            features = self._model.features(timeline, occasion)
-            if isinstance(features, NotScored):
-                return features, {}
-            result = self._model.conclude(self._bundle, features, occasion)
-            probability = getattr(result, "probability", None)
-            if probability is not None and not 0 <= probability <= 1:
-                raise ValueError("not a probability")
-        except Exception as error:  # one model's fault must not stop the feed, or the other models
-            log.error("model %s failed: %s", self._model.name, describe(error))
-            return FAILED, {}
-        return result, features.arrays
+        return self._record(timeline, occasion, before, result, features.arrays if features else {})
 
     def _has_changed(self, history: History, timeline: Timeline, before: Decision) -> bool:
         """Whether the patient, or any fact that the decision rested on, is now other than it was."""
@@ -124,17 +171,14 @@ class Reviewer:
         return not set(map(_substance, features.basis)) <= set(map(_substance, timeline.facts))
 
     def _record(
-        self,
-        timeline: Timeline,
-        occasion: Occasion,
-        before: Decision | None,
-        result: Result,
-        arrays: Mapping[str, Array],
+        self, timeline: Timeline, occasion: Occasion, before: Decision | None, result: Result, arrays: Arrays
     ) -> Verdict:
-        anchor, model = occasion.anchor, self._model
+        anchor, model, track = occasion.anchor, self._model, self._deployment.track
         # From the alias that the anchor was sent with, which no merge changes.
         episode = (
-            before.episode if before else self._sign(model.name, anchor.alias.source, str(anchor.alias), anchor.key)
+            before.episode
+            if before
+            else self._sign(model.name, track, anchor.alias.source, str(anchor.alias), anchor.key)
         )
         decision_id = self._sign(episode, str(occasion.due_at) if model.is_scheduled else "")
         is_repeat = before is not None and before.result == result and before.person.name == timeline.person.name
@@ -143,6 +187,7 @@ class Reviewer:
         decision = Decision(
             id=decision_id,
             model=model.name,
+            track=track,
             outcome=model.outcome,
             anchor=anchor,
             episode=episode,
@@ -152,33 +197,16 @@ class Reviewer:
             expires_at=occasion.expires_at,
             seq=timeline.as_of.seq,
             map_version=self._map_version,
-            bundle=self._bundle.id,
+            bundle=self._bundle.id if self._bundle else "",
+            settings=model.settings.model_dump(mode="json", exclude_defaults=True),
             result=result,
             amends=before is not None and before.id == decision_id,
             patient_name=(timeline.patient.details.get("name") if timeline.patient else None) or "",
         )
-        if decision.is_instruction:
-            is_news = _factor(result) != _factor(before.result if before else None)
-            return Verdict(decision, arrays, is_news, is_retraction=_factor(result) == 1)
-        return Verdict(decision, arrays, is_news=not (is_repeat and decision.amends))
-
-    def _withdraw(self, before: Decision, timeline: Timeline, reason: str) -> Verdict:
-        decision = replace(
-            before, result=Withdrawn(reason), decided_at=timeline.now, seq=timeline.as_of.seq, amends=True
-        )
-        return Verdict(decision, {}, not before.is_instruction or _factor(before.result) > 1, is_retraction=True)
+        return announce(self._deployment, decision, arrays, before, self._now)
 
     def _sign(self, *parts: str) -> str:
         return hmac.new(self._secret, "\n".join(parts).encode(), hashlib.sha256).hexdigest()[:32]
-
-
-def _is_on_the_chart(decision: Decision, now: Instant) -> bool:
-    """A risk stays valid until it expires, even if its episode has closed."""
-    return isinstance(decision.result, Risk) and now < decision.expires_at
-
-
-def _factor(result: Result | None) -> int:
-    return result.factor if isinstance(result, Dilution) else 1
 
 
 def _was_revised(history: History, timeline: Timeline, before: Decision) -> bool:

@@ -4,6 +4,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from datetime import UTC, tzinfo
 from functools import cached_property
 from pathlib import Path
 
@@ -15,15 +16,14 @@ from wardwire.adapters.sources import DEFAULT_SOURCE
 from wardwire.engine import registry
 from wardwire.engine.clock import wall_time
 from wardwire.engine.config import FILE_NAME, Config, SiteError, first_config, parse_config, read_config
-from wardwire.engine.registry import Deployment
 from wardwire.engine.store import tables
 from wardwire.engine.store.database import Database, get_setting, put_setting
 from wardwire.engine.store.patients import Patients
 from wardwire.mappings.catalogue import SiteMaps, Tables, shipped
 from wardwire.mappings.mapper import Mapper
 from wardwire.mappings.sitemaps import read_site_maps
-from wardwire.models.bundle import STARTERS, Bundle
 from wardwire.models.contract import Model
+from wardwire.timeline.instants import Instant
 
 DATABASE_NAME = "wardwire.db"
 _LAST_MAPS = select(tables.map_version.c.version).order_by(tables.map_version.c.id.desc()).limit(1)
@@ -52,7 +52,6 @@ class Site:
         (folder / "maps").mkdir(exist_ok=True)
         (folder / DATABASE_NAME).touch(mode=0o600)
         site = cls(folder, config, _new_database(folder, is_test, secrets.token_hex(32)))
-        site.deployments()
         (folder / FILE_NAME).write_text(text, "utf-8")
         return site
 
@@ -90,26 +89,14 @@ class Site:
     def models(self) -> dict[str, Model]:
         return registry.installed_models(self.config)
 
-    def deployments(self) -> list[Deployment]:
-        """Each model with its bundle. A model that is new to the site gets its starter, which the site then keeps."""
-        with self.database.write() as connection:
-            log = {
-                row.model: row for row in connection.execute(select(tables.deployment).order_by(tables.deployment.c.id))
-            }
-            found = []
-            for name, model in self.models.items():
-                if name in log:
-                    bundle = Bundle.load(self.folder / "models" / name / log[name].bundle, log[name].bundle)
-                    mode = log[name].mode
-                elif (STARTERS / name).is_dir():
-                    bundle, mode = Bundle.load(STARTERS / name), "live" if self.is_test else "shadow"
-                    bundle.save(self.folder / "models" / name / bundle.id)
-                    row = {"model": name, "bundle": bundle.id, "mode": mode, "at": wall_time()}
-                    connection.execute(insert(tables.deployment), row)
-                else:
-                    continue
-                found.append(registry.deploy(model, bundle, mode, shipped(), is_test=self.is_test))
-        return found
+    @property
+    def zone(self) -> tzinfo:
+        return self.config.timezone or UTC
+
+    def now(self, connection: Connection) -> Instant:
+        """A test site that was last run on its feed's clock is still at that time."""
+        feed_time = get_setting(connection, "feed_time")
+        return int(feed_time) if feed_time else wall_time()
 
     def edited_maps(self) -> SiteMaps:
         """What is in maps/ now, applied or not."""

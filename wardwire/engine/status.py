@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from sqlalchemy import func, select
+import msgspec
+from sqlalchemy import Connection, func, select
 
+from wardwire.engine.roster import Change, changes
 from wardwire.engine.site import Site
-from wardwire.engine.store.tables import backlog, deployment, finding, outbox, tally
+from wardwire.engine.store.tables import backlog, feed, finding, outbox, report, tally
+from wardwire.timeline.instants import DAWN, iso
 
 _FAMILIES = ("received", "facts", "set_aside", "skipped", "notes", "decisions", "deliveries")
 
@@ -15,6 +18,7 @@ def status(site: Site) -> dict[str, Any]:
         tallies: dict[str, dict[str, int]] = {family: {} for family in (*_FAMILIES, "resent")}
         for family, name, total in connection.execute(select(tally).where(tally.c.total > 0).order_by(tally.c.name)):
             tallies[family][name] = total
+        states = list({change.model: change for change in changes(connection)}.values())
         pending = outbox.c.state == "pending"
         failing = select(outbox.c.destination, func.max(outbox.c.detail)).where(pending, outbox.c.detail != "")
         return {
@@ -27,11 +31,21 @@ def status(site: Site) -> dict[str, Any]:
             ),
             "outbox_pending": connection.scalar(select(func.count()).where(pending)),
             "map_version": site.mapper(connection).version,
-            "models": {
-                row.model: f"{row.mode}, bundle {row.bundle}"
-                for row in connection.execute(select(deployment).order_by(deployment.c.id))
-            },
+            "models": {it.model: f"{it.mode}, bundle {it.bundle}" for it in states},
+            "alarms": _alarms(connection, states),
+            "last_heard": {source: iso(at) for source, at in connection.execute(select(feed)) if at != DAWN},
             "failing": dict(connection.execute(failing.group_by(outbox.c.destination)).all()),
             "messages": tallies["received"],
             **{family: tallies[family] for family in _FAMILIES[1:]},
         }
+
+
+def _alarms(connection: Connection, states: list[Change]) -> dict[str, str]:
+    """From the last monitoring of the bundle that each model runs."""
+    found = {}
+    for state in (state for state in states if state.mode != "stopped"):
+        query = select(report.c.body).where(report.c.bundle == state.bundle, report.c.kind == "monitoring")
+        body = connection.scalar(query.order_by(report.c.id.desc()).limit(1))
+        if body and (alarms := msgspec.json.decode(body)["alarms"]):
+            found[state.model] = "; ".join(alarms)
+    return found

@@ -8,14 +8,17 @@ from sqlalchemy.exc import OperationalError
 
 from wardwire.engine.clock import Clock
 from wardwire.engine.faults import describe
+from wardwire.engine.feeds import Feeds
 from wardwire.engine.filing import Filer
 from wardwire.engine.intake import Arrival, Intake
+from wardwire.engine.roster import Roster, changes, last_change
 from wardwire.engine.scoring import Scoring
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, journal
 from wardwire.engine.store.database import get_setting, put_setting
 from wardwire.engine.store.journal import Entry
 from wardwire.mappings import units
+from wardwire.models.bundle import BundleError
 from wardwire.timeline.instants import DAWN
 from wardwire.timeline.reading import Problem
 
@@ -30,19 +33,28 @@ _MOST_HANDED_OVER = 4096
 class Worker:
     """An entry leaves the backlog in the transaction that stores its facts, decisions and outbox rows."""
 
-    def __init__(self, site: Site, clock: Clock, on_output: Callable[[str], None] = lambda destination: None) -> None:
-        self._site, self._clock, self._on_output = site, clock, on_output
-        self._intake = Intake(site, clock)
+    def __init__(
+        self,
+        site: Site,
+        clock: Clock,
+        destinations: Sequence[str],
+        on_output: Callable[[str], None] = lambda destination: None,
+    ) -> None:
+        self._site, self._clock, self._destinations, self._on_output = site, clock, destinations, on_output
+        self._intake, self._roster = Intake(site, clock), Roster(site)
         self._filer = Filer(site.config.limits.future_minutes)
         self._readings: dict[int, Arrival] = {}
         self._suspects = 0  # entries to take one at a time, to find the one that made a batch fail
         self.is_behind = False  # whether the last step may have left work
         site.settle_maps()
-        self.deployments = site.deployments()
+        self.deployments = self._roster.deployments()
+        self._roster_version = -1
         with site.database.write() as connection:
             clock.reach(int(get_setting(connection, "feed_time") or DAWN))
             if not clock.follows_feed:
                 put_setting(connection, "feed_time", "")
+            self._feeds = Feeds(connection, clock)
+            self.done_through = journal.filed_through(connection)
 
     def hand_over(self, arrivals: Sequence[Arrival]) -> None:
         """Save a second reading of entries that have just been journaled."""
@@ -57,8 +69,8 @@ class Worker:
     def warm_up(self) -> None:
         """Load what takes a second to load, so that the first order does not wait for it."""
         units.load_library()
-        for deployment in self.deployments:
-            deployment.bundle.load_network()
+        for bundle in filter(None, (deployment.bundle for deployment in self.deployments)):
+            bundle.load_network()
 
     def drain(self) -> None:
         while self.step():
@@ -70,10 +82,11 @@ class Worker:
         now = self._clock.now()
         with self._site.database.read() as connection:
             entries = journal.waiting(connection, 1 if self._suspects else _MOST_ENTRIES)
+            self._follow_roster(connection)
             seq = journal.last_seq(connection)
             due = None if entries else decisions.earliest(connection, (it.model.name for it in self.deployments))
         self.is_behind = len(entries) in (0, _MOST_ENTRIES) or bool(self._suspects)
-        if not entries and not (due and due[2] <= now):
+        if not entries and not (due and due[2] <= now and not self._feeds.is_catching_up(now)):
             return False
         arrivals = [self._readings.get(entry.seq) or self._intake.read_again(entry) for entry in entries]
         # Earlier ones too, since a hand-over can come just after the worker has read that entry for itself.
@@ -92,13 +105,33 @@ class Worker:
         self._suspects = max(self._suspects - 1, 0)
         for entry in entries:
             self._clock.reach(entry.received_at)
-        for destination in scoring.destinations:
+            self.done_through = entry.seq
+        for destination in scoring.written_to:
             self._on_output(destination)
         return True
 
+    def _follow_roster(self, connection: Connection) -> None:
+        """Take up a promotion or a stop that another process has made."""
+        if (version := last_change(connection)) == self._roster_version:
+            return
+        deployments = []
+        for state in {
+            change.model: change for change in changes(connection) if change.model in self._site.models
+        }.values():
+            try:
+                deployments += self._roster.deploy(state)
+            except BundleError as error:  # the feed and the other models must go on
+                log.error("model %s is stopped: %s", state.model, error)
+                deployments += self._roster.deploy(state._replace(mode="stopped"))
+        self.deployments, self._roster_version = deployments, version
+
     def _work(self, connection: Connection, arrivals: list[Arrival], now: int, last_seq: int) -> Scoring:
-        patients, on_feed_time = self._site.patients(connection), self._clock.follows_feed
-        scoring = Scoring(self._site, connection, patients, self._filer.facts, self.deployments)
+        # Again under the write lock, so that nothing is queued after a stop has emptied the outbox.
+        self._follow_roster(connection)
+        patients, on_feed_time, feeds = self._site.patients(connection), self._clock.follows_feed, self._feeds
+        scoring = Scoring(
+            self._site, connection, patients, self._filer.facts, self.deployments, feeds, self._destinations
+        )
         if not arrivals:
             scoring.run_due(now, now, last_seq, _MOST_REVIEWS)
             return scoring
@@ -107,15 +140,21 @@ class Worker:
         journal.add_findings(connection, refused, is_held=True)
         batch = self._filer.file(connection, patients, self._site.mapper(connection), arrivals)
         scoring.prepare(min(entry.received_at for entry, _ in arrivals))
-        for filed in batch:
+        for arrival, filed in zip(arrivals, batch, strict=True):
             arrived_at = filed.entry.received_at
+            if not on_feed_time:
+                feeds.hear(arrival)
             # A feed's clock jumps, and each step that it passes is decided at its own time. After real downtime
             # those steps are over, and only the current one is worth deciding.
             not_before = now if on_feed_time and now != DAWN else arrived_at
-            while not scoring.run_due(arrived_at - 1, not_before, filed.entry.seq - 1, _MOST_REVIEWS):
-                pass
-            scoring.after(filed, on_patient_time=on_feed_time)
+            is_done = feeds.is_catching_up(arrived_at)
+            while not is_done:
+                is_done = scoring.run_due(arrived_at - 1, not_before, filed.entry.seq - 1, _MOST_REVIEWS)
+            if on_feed_time:
+                feeds.hear(arrival)
+            scoring.after(filed)
             now = now if arrived_at == DAWN else arrived_at
+        feeds.save(connection)
         journal.dequeue(connection, batch[-1].entry.seq)
         if on_feed_time:
             put_setting(connection, "feed_time", str(now))
@@ -131,3 +170,4 @@ class Worker:
             problem = Problem("internal", f"Wardwire failed to file it: {describe(error)}")
             journal.add_findings(connection, [(seq, problem)], is_held=True)
             journal.dequeue(connection, seq)
+        self.done_through = seq

@@ -24,12 +24,27 @@ class BundleError(Exception):
 class Provenance(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    origin: Literal["simulator", "public", "site"]
+    origin: Literal["simulator", "public", "test", "site"]
     description: str
     seed: int
     patients: int
     examples: int
     events: int
+    parent: str = ""  # the bundle that it was started from
+    map_version: str = ""
+
+
+class Profile(BaseModel):
+    """One feature, as it was in training."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    missing: float
+    low: float  # the 1st percentile
+    high: float  # the 99th
+    deviation: float  # 0 for a flag
+    edges: list[float]
+    shares: list[float]  # of the values that are present, between the edges
 
 
 class Manifest(BaseModel):
@@ -44,6 +59,7 @@ class Manifest(BaseModel):
     provenance: Provenance
     parameters: dict[str, float]  # learned outside the network, such as a threshold
     metrics: dict[str, float]
+    reference: dict[str, Profile]
     files: dict[Literal["network.onnx", "weights.safetensors"], str]  # SHA-256
 
 
@@ -60,6 +76,10 @@ class Bundle:
         self.manifest = Manifest.model_validate_json(manifest_json)
         self.files = {**files, MANIFEST: manifest_json}
         self._session: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a worker process, which loads the network for itself."""
+        return Bundle, (self.files[MANIFEST], {name: it for name, it in self.files.items() if name != MANIFEST})
 
     @classmethod
     def of(cls, trained: Trained, **described: Any) -> "Bundle":

@@ -7,19 +7,25 @@ Training, replay and live scoring all call the same `occasions` and `features`.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from wardwire.models.bundle import Bundle, Trained
 from wardwire.timeline.facts import Coding, Fact, Kind
 from wardwire.timeline.history import Timeline
 from wardwire.timeline.instants import Instant
-from wardwire.timeline.results import NotScored, Result
+from wardwire.timeline.results import Decision, NotScored, Rerun, Result
 
 Array: TypeAlias = NDArray[np.float32]
+Arrays: TypeAlias = Mapping[str, Array]  # each is [feature] or [step, feature]
+
+
+def same_arrays(one: Arrays, other: Arrays) -> bool:
+    return one.keys() == other.keys() and all(np.array_equal(one[it], other[it], equal_nan=True) for it in one)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Inputs:
 class Occasion(NamedTuple):
     """A decision that is called for."""
 
-    anchor: Fact  # the surgery or order that it is about
+    anchor: Fact  # the surgery, order or result that it is about
     due_at: Instant
     expires_at: Instant
 
@@ -42,40 +48,87 @@ class Occasion(NamedTuple):
 class Features(NamedTuple):
     """In the catalogue's units, with NaN for missing. Means and scales are learned, so they belong to the bundle."""
 
-    arrays: Mapping[str, Array]
+    arrays: Arrays
     basis: Sequence[Fact]  # a change to any of these causes a new decision
+
+
+class Outcome(NamedTuple):
+    happened: bool
+    value: float | None = None  # how much, for a model that learns more than yes or no
+    is_lower_bound: bool = False
 
 
 class Example(NamedTuple):
     patient: str
     episode: str
     decided_at: Instant
-    arrays: Mapping[str, Array]
+    arrays: Arrays
     label: bool
+    value: float | None = None
+    is_lower_bound: bool = False
 
 
-class Settings(BaseModel):
-    """A model's section of wardwire.toml."""
+@dataclass(frozen=True)
+class Training:
+    seed: int = 0
+    start_from: Bundle | None = None
+    device: str = "cpu"
+    variant: str = ""  # one of the model's; empty for the first
 
+
+class TrainingError(Exception):
+    """The examples are not enough to learn from, or the options do not suit the model."""
+
+
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class Model(ABC):
-    name: ClassVar[str]
-    outcome: ClassVar[Coding]
-    feature_version: ClassVar[int]  # raise it when the same timeline would give other features
-    feature_names: ClassVar[Mapping[str, Sequence[str]]]  # for each array, along its last axis
-    triggers: ClassVar[frozenset[tuple[Kind, str]]]  # a fact of this kind and concept or group can open an episode
-    is_scheduled: ClassVar[bool] = False  # otherwise an occasion is decided only by the message that brings it
-    settings_type: ClassVar[type[Settings]] = Settings
-    inputs: Inputs
+class Criteria(Section):
+    """What a backtest must show before a bundle can go live. Write them down before looking at a report."""
 
-    def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
+    min_events: int = Field(default=30, ge=1)
+    min_auroc: float = Field(default=0.65, ge=0.5, le=1)  # for the lower end of its interval
+    max_calibration_ratio: float = Field(default=1.5, ge=1)  # of observed to expected events, either way
+    max_auroc_below_baseline: float = Field(default=0.01, ge=0)
+
+
+class Settings(Section):
+    """A model's section of wardwire.toml."""
+
+    feeds: dict[str, float] = {}  # each source that it depends on, with the minutes of silence that stop it
+    cooldown_hours: float = Field(default=24, ge=0)
+    send: Literal["all", "alerts"] = "all"
+    labels: Path | None = None
+    criteria: Criteria = Criteria()
+
+
+class Model(ABC):
+    feature_version: ClassVar[int]  # raise it when the same timeline would give other features
+    is_scheduled: ClassVar[bool] = False  # otherwise an occasion is decided only by the message that brings it
+    variants: ClassVar[tuple[str, ...]] = ()  # the forms in which it can be trained, on the same features
+    settings_type: ClassVar[type[Settings]] = Settings
+
+    # A model whose settings decide these sets them in __init__.
+    outcome: Coding
+    intended_use: str
+    inputs: Inputs
+    triggers: frozenset[tuple[Kind, str]]  # a fact of this kind and concept or group can open an episode
+    feature_names: Mapping[str, Sequence[str]]  # for each array, along its last axis; "diet=NPO" is part of "diet"
+    baseline_name: str
+    starter: Path | None = None  # a bundle to begin with
+
+    def __init__(self, name: str, settings: Mapping[str, Any] | None = None) -> None:
+        self.name = name
         self.settings: Any = self.settings_type.model_validate(settings or {})
 
     @abstractmethod
     def occasions(self, timeline: Timeline) -> list[Occasion]:
         """The cohort: for each open episode, the latest decision that is due."""
+
+    @abstractmethod
+    def exclusion(self, timeline: Timeline) -> str:
+        """Why a timeline has no occasion, as a fixed phrase that can follow "because"."""
 
     def next_due(self, timeline: Timeline) -> Instant | None:
         """When to look again, even if no message comes."""
@@ -85,12 +138,32 @@ class Model(ABC):
     def features(self, timeline: Timeline, occasion: Occasion) -> Features | NotScored: ...
 
     @abstractmethod
+    def predict(self, bundle: Bundle, batch: Sequence[Arrays]) -> Array:
+        """The calibrated probability of the outcome for each. No item may affect another."""
+
+    @abstractmethod
     def conclude(self, bundle: Bundle, features: Features, occasion: Occasion) -> Result: ...
 
-    @abstractmethod
-    def label(self, outcome: Timeline, occasion: Occasion) -> bool | None:
-        """What came of an occasion, from a later timeline; None if that cannot be known yet."""
+    def follow_up(self, timeline: Timeline, decision: Decision) -> Rerun | None:
+        """For an order that the lab was told to dilute: what to do about the results that have come since."""
+        return None
 
     @abstractmethod
-    def train(self, examples: Sequence[Example], seed: int) -> Trained:
-        """Needs the `train` extra."""
+    def closes_at(self, occasion: Occasion) -> Instant:
+        """When its outcome is settled. Until then it has no label, even if the event has already happened."""
+
+    @abstractmethod
+    def label(self, later: Timeline, occasion: Occasion) -> Outcome | None:
+        """What came of an occasion; None if the timeline cannot say."""
+
+    @abstractmethod
+    def baseline(self, arrays: Arrays) -> float:
+        """A score that takes no training, for a report to compare with. Higher is more likely."""
+
+    def strata(self, occasion: Occasion) -> dict[str, str]:
+        """Subgroups for a report, beside sex and age."""
+        return {}
+
+    @abstractmethod
+    def train(self, examples: Sequence[Example], training: Training) -> Trained:
+        """Its parameters must include "threshold", the probability from which a result is an alert."""

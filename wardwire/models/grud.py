@@ -5,9 +5,10 @@
     h_hat = gamma_h h
 
 Inputs are z-scores, so x_mean is 0. The members of an ensemble are one more axis of every weight, and so are
-trained and served in one pass while sharing nothing but the scaling.
+served in one pass while sharing nothing but the scaling.
 """
 
+import copy
 import math
 
 import torch
@@ -39,6 +40,13 @@ class GruD(nn.Module):
         self.to_gates, self.to_candidate = weights(hidden, 2 * hidden), weights(hidden, hidden)
         self.readout, self.readout_bias = weights(hidden, 1), weights(1, 1)
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
+
+    def member(self, k: int) -> "GruD":
+        """A copy of one member, as an ensemble of one."""
+        alone = copy.deepcopy(self)
+        for parameter in alone.parameters():
+            parameter.data = parameter.data[k : k + 1].clone()
+        return alone
 
     def logits(self, carried: Tensor, age: Tensor, static: Tensor, dropout: float = 0) -> Tensor:
         """From [batch, step, feature] and [batch, static] to [member, batch, step]."""

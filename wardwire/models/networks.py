@@ -1,14 +1,19 @@
 """What every torch network here needs: frozen scaling, and the files of a bundle. Only training imports this."""
 
 import logging
+import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from wardwire.models.bundle import NETWORK, WEIGHTS
+from wardwire.models.bundle import NETWORK, WEIGHTS, Bundle
+from wardwire.models.contract import TrainingError
+
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class Standardize(nn.Module):
@@ -34,6 +39,36 @@ class Standardize(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         filled = torch.where(values.isnan(), self.mean, values)
         return ((filled - self.mean) * self.inverse_scale).clamp(-5, 5)
+
+
+@contextmanager
+def reproducibly(seed: int) -> Iterator[None]:
+    """Seeded, and on one thread, so that sums are taken in the same order wherever it runs."""
+    # A Dask worker may run several tasks as threads, and torch has one generator for all of them.
+    with _ONE_AT_A_TIME:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        torch.set_flush_denormal(True)  # a state that has decayed to almost nothing is otherwise very slow
+        torch.manual_seed(seed)
+        try:
+            yield
+        finally:
+            torch.set_flush_denormal(False)
+            torch.set_num_threads(threads)
+
+
+def check_device(name: str) -> None:
+    try:
+        torch.zeros(1).to(name).sum().item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise TrainingError(f'torch cannot use the device "{name}": {str(error).splitlines()[0]}') from None
+
+
+def load_weights(network: nn.Module, bundle: Bundle) -> None:
+    try:
+        network.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS]))
+    except (KeyError, RuntimeError):
+        raise TrainingError(f"bundle {bundle.id} has no network of this shape to start from") from None
 
 
 def bundle_files(network: nn.Module, sample: Mapping[str, Tensor]) -> dict[str, bytes]:

@@ -111,6 +111,11 @@ class Register:
         self._links: defaultdict[Alias, list[Link]] = defaultdict(list)
         self._people: dict[Alias, tuple[AsOf, Person]] = {}
 
+    def without_links(self) -> "Register":
+        bare = Register(list(self._priority))
+        bare.identifiers = self.identifiers
+        return bare
+
     def add(self, link: Link) -> None:
         self._links[link.to].append(link)
         if link.joins:

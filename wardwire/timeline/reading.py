@@ -41,6 +41,7 @@ class Chart(Struct):
     place: str = ""
     known_at: Instant = DAWN  # from when history knows that these identifiers go together
     changed_at: Instant = DAWN  # and from when it knows of the changes, if that is later
+    specimen: str = ""  # in place of identifiers, from an analyzer that knows only the tube
 
 
 class Referent(Struct, omit_defaults=True):
@@ -66,6 +67,7 @@ class Reading(Struct):
     charts: list[Chart] = []
     referents: list[Referent] = []
     deletions: list[str] = []  # keys of deleted resources
+    queries: list[str] = []  # the specimens that an analyzer asks for work on
     problems: list[Problem] = []
     skipped: Counter[str] = field(default_factory=Counter)  # what was understood and is not a fact, by reason
     notes: Counter[str] = field(default_factory=Counter)  # oddities that did not stop anything

@@ -18,6 +18,8 @@ class Registration(Struct):
 
 def register_chart(register: Register, chart: Chart, as_of: AsOf, stated_at: Instant) -> Registration:
     """Add a chart's identifiers and links to the register; or raise Refusal, and leave the register as it was."""
+    if not chart.identifiers:
+        raise Refusal("identity", "it names no patient, and only a site can find one by its specimen", chart.place)
     if len(chart.identifiers) == 1 and not chart.changes:
         only = chart.identifiers[0]
         if register.identifiers.get(only.alias) == only:

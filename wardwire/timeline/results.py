@@ -1,6 +1,6 @@
 """What a model concludes, and the record of each such decision."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
@@ -23,6 +23,19 @@ class Dilution(Struct, frozen=True, tag="dilution", omit_defaults=True):
     factor: int  # 1 is undiluted
     probability: float | None = None  # that the undiluted sample would read over range
     rationale: str = ""
+    by_hand: int | None = None  # a better factor that the analyzer cannot make
+    made_by_hand: int | None = None  # a person has confirmed that the tube is at this dilution
+    analyzer: str = ""  # whose range it was chosen for, if not the site's usual one
+
+
+class Rerun(Struct, frozen=True, tag="rerun", omit_defaults=True):
+    """The result of a diluted tube was outside the range that is valid for its factor."""
+
+    factor: int
+    rationale: str
+    by_hand: int | None = None
+    is_held: bool = False
+    reported_by: str = ""  # the source of that result
 
 
 class NotScored(Struct, frozen=True, tag="not_scored"):
@@ -35,7 +48,7 @@ class Withdrawn(Struct, frozen=True, tag="withdrawn"):
     reason: str
 
 
-Result: TypeAlias = Risk | Dilution | NotScored | Withdrawn
+Result: TypeAlias = Risk | Dilution | Rerun | NotScored | Withdrawn
 
 
 class Decision(Struct, frozen=True):
@@ -52,7 +65,13 @@ class Decision(Struct, frozen=True):
     map_version: str
     bundle: str
     result: Result
+    settings: dict[str, Any] = {}  # the model's, where they are not the defaults
+    track: str = ""  # for a candidate in shadow beside the bundle in use, its bundle
     amends: bool = False
+    is_told: bool = False  # whether the receiver has this result, or will
+    is_alert: bool = False
+    alerted_at: Instant | None = None  # the episode's last alert
+    diluted: int = 1  # the highest factor that the tube may now be run at on our word
     patient_name: str = ""
 
     @property

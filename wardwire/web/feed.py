@@ -1,7 +1,6 @@
 """The FHIR endpoint. It takes resources in, and is not a server to read them back from."""
 
 import re
-import zlib
 from typing import Any
 
 import msgspec
@@ -15,6 +14,7 @@ from wardwire.adapters.files import Item
 from wardwire.adapters.sources import DEFAULT_SOURCE
 from wardwire.engine.service import NotStored, Service
 from wardwire.timeline.reading import Problem, Reading
+from wardwire.web.bodies import read_body
 
 _ISSUE_TYPES = {
     "structure": "structure",
@@ -31,7 +31,6 @@ _PATHS = {
 }
 _ENTRY = re.compile(r"Bundle\.entry\[(\d+)\]")
 _SOURCE = re.compile(r"[\w.-]{1,64}", re.ASCII)
-_KEPT_OF_OVERSIZED = 4096
 
 
 def _reply(resource: dict[str, Any], status_code: int = 200) -> Response:
@@ -74,11 +73,9 @@ def feed_routes(service: Service) -> APIRouter:
     async def receive(request: Request) -> Response:
         method, path = request.method, request.path_params.get("path", "").strip("/")
         source = request.path_params.get("source", DEFAULT_SOURCE)
-        if "origin" in request.headers:
-            return refusal(403, "forbidden", "a web page cannot write to the feed")
         if not _PATHS[method].fullmatch(path) or not _SOURCE.fullmatch(source):
             return refusal(404, "not-supported", "use POST [base], POST [base]/Type, or PUT or DELETE [base]/Type/id")
-        item = await _read_body(request, service.site.config.limits.message_bytes)
+        item = await read_body(request, service.site.config.limits.message_bytes)
         arrival = service.intake.receive(item, source, f"{method} {path}")
         try:
             await service.accept([arrival])
@@ -89,22 +86,6 @@ def feed_routes(service: Service) -> APIRouter:
         return _answer(item, arrival.reading, method, is_interaction=not path)
 
     return router
-
-
-async def _read_body(request: Request, limit: int) -> Item:
-    too_long = Problem("size", f"the body is longer than the limit of {limit} bytes")
-    is_gzipped = request.headers.get("content-encoding", "").lower() == "gzip"
-    gunzip, body = zlib.decompressobj(wbits=31), bytearray()
-    async for chunk in request.stream():
-        try:
-            body += gunzip.decompress(chunk, limit + 1 - len(body)) if is_gzipped else chunk
-        except zlib.error:
-            return Item("fhir", bytes(body + chunk), "http", 0, Problem("structure", "the body is not valid gzip"))
-        if len(body) > limit or len(gunzip.unused_data) > limit:
-            return Item("fhir", bytes(body[:_KEPT_OF_OVERSIZED]), "http", 0, too_long)
-    is_xml = body.lstrip().startswith(b"<")
-    problem = Problem("structure", "the body is XML; send FHIR as JSON") if is_xml else None
-    return Item("fhir", bytes(body).removeprefix(b"\xef\xbb\xbf"), "http", 0, problem)
 
 
 def _answer(item: Item, reading: Reading, method: str, *, is_interaction: bool) -> Response:

@@ -30,6 +30,10 @@ class SiteCollector(Collector):
         counts = status(self._site)
         for name, text in _GAUGES.items():
             yield GaugeMetricFamily(f"wardwire_{name}", text, counts[name])
+        alarms = GaugeMetricFamily("wardwire_model_alarm", "1 if the last monitoring raised an alarm", labels=["model"])
+        for model in counts["models"]:
+            alarms.add_metric([model], model in counts["alarms"])
+        yield alarms
         for name, text in _COUNTERS.items():
             yield CounterMetricFamily(f"wardwire_{name}", text, counts[name])
         for name, (text, labels) in _LABELLED.items():

@@ -8,7 +8,7 @@ from wardwire.adapters.sources import ORIGIN_SYSTEM
 from wardwire.timeline.facts import UCUM, Coding
 from wardwire.timeline.identity import Person
 from wardwire.timeline.instants import iso
-from wardwire.timeline.results import Decision, Dilution, NotScored, Risk, Withdrawn
+from wardwire.timeline.results import Decision, Dilution, NotScored, Rerun, Risk, Withdrawn
 
 Json: TypeAlias = dict[str, Any]
 
@@ -18,6 +18,8 @@ TEST_LABEL = {"system": "http://terminology.hl7.org/CodeSystem/v3-ActReason", "c
 
 def write_resource(decision: Decision, letterhead: Letterhead) -> Json:
     meta: Json = {"tag": [{"system": ORIGIN_SYSTEM, "code": "wardwire"}]}
+    if decision.is_alert and not decision.is_instruction:
+        meta["tag"].append({"system": "urn:wardwire:alert", "code": "alert"})
     if letterhead.is_test:
         meta["security"] = [TEST_LABEL]
     kind = "ServiceRequest" if decision.is_instruction else "RiskAssessment"
@@ -108,7 +110,9 @@ def _service_request(decision: Decision) -> Json:
         if (number := order.details.get(role))
     ]
     resource: Json = {
-        "status": "active" if isinstance(result, Dilution) and result.factor > 1 else "revoked",
+        "status": "active"
+        if isinstance(result, Rerun) or (isinstance(result, Dilution) and result.factor > 1)
+        else "revoked",
         "intent": "proposal",
         "code": codeable(*order.term.codings),
         "authoredOn": iso(decision.decided_at),
@@ -118,7 +122,7 @@ def _service_request(decision: Decision) -> Json:
         resource["basedOn"] = numbers
     if specimen := order.details.get("specimen"):
         resource["specimen"] = [{"identifier": {"value": specimen}}]
-    if isinstance(result, Dilution):
+    if isinstance(result, Dilution | Rerun):
         one = {"system": UCUM, "code": "1"}
         resource["orderDetail"] = [{"text": f"Dilute 1:{result.factor}" if result.factor > 1 else "Run undiluted"}]
         resource["quantityRatio"] = {"numerator": one | {"value": 1}, "denominator": one | {"value": result.factor}}

@@ -92,9 +92,5 @@ def read_ack(reply: bytes, control_id: str) -> Receipt | None:
     if code in ("AE", "CR"):
         return Receipt("refused", detail)
     # An ORL can accept the message and still turn down the change.
-    control = message.first("ORC").get(1)
-    return (
-        Receipt("refused", f"{code} with ORC-1 {control}")
-        if control in ("UA", "UX", "UC")
-        else Receipt("accepted", code)
-    )
+    control = next((it.get(1) for it in message.segments if it.name == "ORC" and it.get(1) in ("UA", "UX", "UC")), "")
+    return Receipt("refused", f"{code} with ORC-1 {control}") if control else Receipt("accepted", code)

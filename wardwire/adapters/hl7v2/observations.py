@@ -45,6 +45,10 @@ def read_observation(section: Section, obx: Segment, order: Order) -> None:
         # A line of a report. It does not take the order's code, which would make it that test's value.
         term = replace(term, codings=(Coding("", "", f"Report text: {order.obr.get(4, 2) or order.obr.get(4)}"),))
     envelope = section.envelope
+    if analyzer := envelope.sources.analyzers.get(envelope.reading.source.partition("@")[0]):
+        term = replace(
+            term, codings=(*term.codings, *(Coding("", it) for it in analyzer.order_codes(term.codings[0].code)))
+        )
     value = read_value(obx, envelope.zone, envelope.source.decimal_comma)
     if value.unit:
         term = replace(term, units=(value.unit,))
@@ -65,6 +69,10 @@ def read_observation(section: Section, obx: Segment, order: Order) -> None:
     details = dict(order.numbers)
     if collected:
         details["collected_at"] = iso(collected.at)
+    if container := order.sac.get(3):
+        details["container"] = container
+    if dilution := order.dilution_of(obx):
+        details["dilution"] = str(dilution)
     if value.code:
         details["value_code"] = value.code
     name = term.codings[0].code or term.codings[0].display

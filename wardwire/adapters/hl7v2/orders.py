@@ -53,12 +53,37 @@ class Order:
     def is_quality_control(self) -> bool:
         return not _NOT_A_PATIENT.isdisjoint((self.spm.get(11), self.obr.get(15, 7), self.sac.get(6, 7)))
 
+    @cached_property
+    def _tcds(self) -> dict[int, Segment]:
+        """By the line of the OBX that each follows. One that comes before any OBX is for them all, at line 0."""
+        found, line = {}, 0
+        for segment in self.segments:
+            line = segment.line if segment.name == "OBX" else line
+            if segment.name == "TCD":
+                found[line] = segment
+        return found
+
+    def dilution_of(self, obx: Segment) -> int | None:
+        """What a result says that it was run at: on board (TCD-2), times beforehand (TCD-4, or else SAC-29)."""
+        if not self._tcds and not self.sac:
+            return None
+        tcd = self._tcds.get(obx.line) or self._tcds.get(0, ABSENT)
+        on_board, beforehand = _factor(tcd, 2), _factor(tcd, 4) or _factor(self.sac, 29)
+        return (on_board or 1) * (beforehand or 1) if on_board or (beforehand or 1) > 1 else None
+
     @property
     def status(self) -> str:
         control = _CONTROL.get(self.orc.get(1).upper(), "")
         if control == "cancelled" or self.obr.get(25) == "X":
             return "cancelled"
         return _ORDER_STATUS.get(self.orc.get(5).upper(), control)
+
+
+def _factor(segment: Segment, field: int) -> int | None:
+    """Of ^1^:^5, the 5. Analyzers have been seen to send ^1^:^0."""
+    parts = segment.get(field, 4)
+    is_ratio = (segment.get(field, 2), segment.get(field, 3)) == ("1", ":") and parts.isascii() and parts.isdigit()
+    return int(parts) or None if is_ratio and len(parts) < 8 else None
 
 
 def order_groups(section: Section) -> list[Order]:

@@ -62,6 +62,8 @@ def _read_message(message: Message, envelope: Envelope) -> None:
     reading = envelope.reading
     if sum(segment.name == "MSH" for segment in message.segments) > 1:
         raise Refusal("structure", "a second MSH segment is inside the message")
+    if reading.message_type == "QBP^Q11" and (specimen := message.first("QPD").get(3)):
+        reading.queries.append(specimen)
     unused = None
     if message.msh.get(3) == APPLICATION:
         unused = "our own output, echoed back"
@@ -142,10 +144,21 @@ def _read_order_group(section: Section, order: Order, previous: Order) -> None:
 
 
 def _read_anonymous(section: Section, pid: Segment, groups: list[Order]) -> None:
-    """Controls have no patient, and a reply to an order need not name one. Anything else must."""
+    """Controls have no patient, an analyzer may know only the tube, and a reply need not name one."""
     with_results = [order for order in groups if order.first("OBX")]
     if with_results and all(order.is_quality_control for order in with_results):
         _skip_results(section.envelope.reading, section.segments, "quality control")
+    elif (
+        section.envelope.message_type == "OUL"
+        and with_results
+        and all(it.numbers.get("specimen") for it in with_results)
+    ):
+        for order in with_results:
+            section.facts, section.patient = [], order.sac.get(3) or order.numbers["specimen"] or ""
+            _read_order_group(section, order, Order())
+            place = (order.sac or order.spm or order.obr).place()
+            if section.facts:
+                section.envelope.reading.charts.append(Chart([], section.facts, place=place, specimen=section.patient))
     elif section.envelope.message_type in ("ORR", "ORL") and not pid:
         section.skip("message: a reply that names no patient")
         _skip_results(section.envelope.reading, section.segments, "order question or detail")

@@ -1,15 +1,15 @@
 """Stored decisions, and when each patient is next due."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import msgspec
 import safetensors.numpy
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
-from wardwire.engine.store.database import ITEMS, count, select_in, upsert
-from wardwire.engine.store.tables import decision, due
-from wardwire.models.contract import Array
+from wardwire.engine.store.database import ITEMS, AnyRow, count, select_in, upsert
+from wardwire.engine.store.tables import decision, due, outbox
+from wardwire.models.contract import Arrays
 from wardwire.timeline.instants import Instant
 from wardwire.timeline.results import Decision
 
@@ -22,17 +22,20 @@ _CURRENT = (
 _SUCCEEDED = (
     update(decision).where(decision.c.episode == bindparam("of"), decision.c.is_current).values(is_current=False)
 )
+_INSERT = insert(decision).returning(decision.c.number)
+_WHOLE = select(decision.c.number, decision.c.body, decision.c.features)
 _SCHEDULED = select(due.c.alias_id, due.c.model).where(due.c.alias_id.in_(ITEMS))
 _EARLIEST = select(due).where(due.c.model.in_(ITEMS)).order_by(due.c.due_at).limit(1)
 _UNSCHEDULE = delete(due).where(due.c.alias_id == bindparam("of"), due.c.model == bindparam("name"))
 
 
-def add(connection: Connection, made: Decision, arrays: Mapping[str, Array], alias_id: int, *, is_shadow: bool) -> None:
+def add(connection: Connection, made: Decision, arrays: Arrays, alias_id: int, *, is_shadow: bool) -> int:
     connection.execute(_SUCCEEDED, {"of": made.episode})
     outcome = str(made.result.__struct_config__.tag)
     row = {
         "id": made.id,
         "model": made.model,
+        "bundle": made.bundle,
         "alias_id": alias_id,
         "episode": made.episode,
         "decided_at": made.decided_at,
@@ -43,8 +46,9 @@ def add(connection: Connection, made: Decision, arrays: Mapping[str, Array], ali
         "body": msgspec.json.encode(made),
         "features": zlib.compress(safetensors.numpy.save(dict(arrays))) if arrays else b"",
     }
-    connection.execute(insert(decision), row)
     count(connection, {("decisions", f"{made.model} {outcome}"): 1})
+    number: int = connection.execute(_INSERT, row).scalar_one()
+    return number
 
 
 def current(connection: Connection, alias_ids: Iterable[int], since: Instant) -> list[Decision]:
@@ -59,12 +63,42 @@ def unexpired(connection: Connection, now: Instant) -> list[Decision]:
     return [_DECISION.decode(body) for body in connection.scalars(query)]
 
 
-def every(connection: Connection) -> list[tuple[Decision, dict[str, Array]]]:
-    rows = connection.execute(select(decision.c.body, decision.c.features).order_by(decision.c.number))
+def _whole(rows: Iterable[AnyRow]) -> list[tuple[int, Decision, Arrays]]:
     return [
-        (_DECISION.decode(body), safetensors.numpy.load(zlib.decompress(features)) if features else {})
-        for body, features in rows
+        (number, _DECISION.decode(body), safetensors.numpy.load(zlib.decompress(features)) if features else {})
+        for number, body, features in sorted(rows)
     ]
+
+
+def with_id(connection: Connection, decision_id: str) -> list[tuple[int, Decision, Arrays]]:
+    """Each with its number, and the features that it was made from."""
+    return _whole(connection.execute(_WHOLE.where(decision.c.id == decision_id)))
+
+
+def between(
+    connection: Connection, bundle: str, since: Instant, until: Instant, most: int
+) -> list[tuple[Decision, Arrays]]:
+    """The latest of a bundle's decisions in a period, oldest first."""
+    query = _WHOLE.where(decision.c.bundle == bundle, decision.c.decided_at.between(since, until))
+    rows = connection.execute(query.order_by(decision.c.decided_at.desc()).limit(most))
+    return [(made, arrays) for _, made, arrays in _whole(rows)]
+
+
+def first_told(connection: Connection, alias_ids: Iterable[int], model: str) -> dict[str, int]:
+    """For each order's key, the factor that the lab was first told to run it at."""
+    query = (
+        select(decision.c.body)
+        .where(decision.c.alias_id.in_(ITEMS), decision.c.model == model)
+        .order_by(decision.c.number.desc())
+    )
+    made = (_DECISION.decode(body) for (body,) in select_in(connection, query, alias_ids))
+    return {it.anchor.key: it.diluted for it in made if it.is_told}
+
+
+def of_letters(connection: Connection, letters: Iterable[int]) -> list[tuple[Decision, bytes]]:
+    query = select(decision.c.body, outbox.c.payload).join(outbox, outbox.c.decision == decision.c.number)
+    rows = select_in(connection, query.where(outbox.c.id.in_(ITEMS)).order_by(outbox.c.id), letters)
+    return [(_DECISION.decode(body), payload) for body, payload in rows]
 
 
 def schedule(connection: Connection, alias_id: int, model: str, due_at: Instant | None) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import BindParameter, Connection, bindparam, delete, func, select, union
 
-from wardwire.engine.store import tables
+from wardwire.engine.store import tables, tubes
 from wardwire.engine.store.database import ITEMS, AnyRow, insert_rows, select_in, upsert
 from wardwire.engine.store.patients import Patients
 from wardwire.mappings.mapper import Mapper
@@ -92,6 +92,7 @@ class Facts:
         ]
         insert_rows(connection, tables.fact, ["alias_id", "term_id", "observed_at", "key", "body"], versions)
         keep_waiting(connection, facts)
+        tubes.add(connection, facts, ids)
 
     def history(
         self,
@@ -113,6 +114,12 @@ class Facts:
             rows = connection.execute(
                 _WANTED, {"aliases": aliases, "since": since, "recent": wanted.recent, "lasting": wanted.lasting}
             )
+        return History(alias, patients.register, self._decode(rows, patients), mapper)
+
+    def since(self, connection: Connection, patients: Patients, alias: Alias, mapper: Mapper, time: Instant) -> History:
+        """The patient, and all that has happened to them since a time."""
+        self.refresh(connection)
+        rows = connection.execute(_ALL.where(_fact.observed_at >= time), {"aliases": patients.relative_ids(alias)})
         return History(alias, patients.register, self._decode(rows, patients), mapper)
 
     def _select(self, mapper: Mapper, inputs: Inputs) -> _Selection:

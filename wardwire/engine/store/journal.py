@@ -80,6 +80,12 @@ def last_seq(connection: Connection) -> int:
     return connection.scalar(_LAST) or 0
 
 
+def filed_through(connection: Connection) -> int:
+    """The last entry before the backlog."""
+    first = connection.scalar(select(func.min(backlog.c.seq)))
+    return last_seq(connection) if first is None else first - 1
+
+
 def enqueue(connection: Connection, entries: Iterable[Entry]) -> None:
     insert_rows(connection, backlog, ["seq"], [(entry.seq,) for entry in entries])
 

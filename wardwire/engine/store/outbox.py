@@ -1,9 +1,13 @@
 """The outbox: each result that is to be sent, stored in the same transaction as its decision."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, exists, func, insert, select, update
 
+from wardwire.adapters.outbound import Receipt
+from wardwire.engine.store import decisions
 from wardwire.engine.store.database import count
 from wardwire.engine.store.tables import outbox
 from wardwire.timeline.instants import Instant
@@ -26,7 +30,11 @@ _NEXT = (
     select(*(outbox.c[name] for name in Letter._fields))
     .where(outbox.c.state == "pending", outbox.c.destination == bindparam("to"), outbox.c.retry_at <= bindparam("wall"))
     # `state` is compared through an expression so that SQLite goes by episode, and not through the whole queue.
-    .where(~exists().where(_IS_EARLIER, _earlier.c.state + "" == "pending"))
+    .where(
+        ~exists().where(
+            _IS_EARLIER, _earlier.c.destination + "" == outbox.c.destination, _earlier.c.state + "" == "pending"
+        )
+    )
     .order_by(outbox.c.id)
     .limit(1)
 )
@@ -36,33 +44,64 @@ _SUPERSEDE = (
     .where(outbox.c.episode == bindparam("of"), outbox.c.state + "" == "pending", ~outbox.c.is_retraction)
     .values(is_superseded=True, retry_at=0)
 )
+_INSERT = insert(outbox)
 _CHANGE = update(outbox).where(outbox.c.id == bindparam("letter"))
+
+
+def _row(number: int, decision: Decision, destination: str, payload: bytes) -> dict[str, object]:
+    return {
+        "decision": number,
+        "model": decision.model,
+        "episode": decision.episode,
+        "destination": destination,
+        "payload": payload,
+        "expires_at": decision.expires_at,
+        "state": "pending",
+        "is_retraction": False,
+        "is_superseded": False,
+        "attempts": 0,
+        "retry_at": 0,
+        "detail": "",
+    }
 
 
 def add(
     connection: Connection,
+    number: int,
     decision: Decision,
-    destination: str,
-    payload: bytes,
+    payloads: Mapping[str, bytes],
     expires_at: Instant,
     *,
     is_retraction: bool,
 ) -> None:
+    """Whatever of its episode is still waiting is superseded, even if this one has nowhere to go."""
     connection.execute(_SUPERSEDE, {"of": decision.episode})
-    row = {
-        "decision_id": decision.id,
-        "episode": decision.episode,
-        "destination": destination,
-        "state": "pending",
-        "is_retraction": is_retraction,
-        "is_superseded": False,
-        "expires_at": expires_at,
-        "attempts": 0,
-        "retry_at": 0,
-        "detail": "",
-        "payload": payload,
-    }
-    connection.execute(insert(outbox), row)
+    for destination, payload in payloads.items():
+        terms = {"expires_at": expires_at, "is_retraction": is_retraction}
+        connection.execute(_INSERT, _row(number, decision, destination, payload) | terms)
+
+
+def note_answer(
+    connection: Connection, destination: str, decision_ids: Iterable[str], payload: bytes, receipt: Receipt
+) -> None:
+    """The answer to a query does not wait in the outbox. It is put here afterwards, as the record of its decisions."""
+    state = "sent" if receipt.outcome == "accepted" else "refused"
+    for number, decision, _ in (decisions.with_id(connection, it)[-1] for it in decision_ids):
+        outcome = {"state": state, "attempts": 1, "detail": receipt.detail}
+        connection.execute(_INSERT, _row(number, decision, destination, payload) | outcome)
+    count(connection, {("deliveries", f"{destination} {state}"): 1})
+
+
+def cancel(connection: Connection, model: str) -> None:
+    """Drop a model's waiting results. What takes an earlier result back still goes."""
+    waiting = update(outbox).where(outbox.c.state == "pending", outbox.c.model == model, ~outbox.c.is_retraction)
+    dropped = connection.scalars(waiting.values(state="stopped").returning(outbox.c.destination))
+    count(connection, Counter(("deliveries", f"{destination} stopped") for destination in dropped))
+
+
+def record_of(connection: Connection, number: int) -> list[dict[str, object]]:
+    query = select(outbox.c.destination, outbox.c.state, outbox.c.attempts, outbox.c.detail)
+    return [row._asdict() for row in connection.execute(query.where(outbox.c.decision == number))]
 
 
 def next_letter(connection: Connection, destination: str, wall: Instant) -> Letter | None:

@@ -135,9 +135,56 @@ class Deployment(SQLModel, table=True):
 
     id: int | None = _serial()
     model: str
+    action: str
     bundle: str
     mode: str
+    candidate: str  # a bundle in shadow beside it
+    approver: str
+    report: int | None = _big(default=None)
+    account: str  # of the operating system, that made the change
     at: int = _big()
+
+
+class Report(SQLModel, table=True):
+    id: int | None = _serial()
+    kind: str  # backtest or monitoring
+    model: str
+    bundle: str = Field(index=True)
+    at: int = _big()
+    body: bytes = _bytes()
+
+
+class TrainedOn(SQLModel, table=True):
+    __tablename__ = "trained_on"
+
+    bundle: str = Field(primary_key=True)
+    alias_id: int = _big(primary_key=True)
+
+
+class Tube(SQLModel, table=True):
+    number: str = Field(primary_key=True)
+    alias_id: int = _big(primary_key=True)
+    ordered_at: int = _big(primary_key=True)
+
+
+class Task(SQLModel, table=True):
+    id: int | None = _serial()
+    episode: str = Field(index=True)
+    decision: str
+    kind: str  # dilute or hold
+    factor: int
+    specimen: str
+    text: str
+    state: str = Field(index=True)  # open, then done, declined or lapsed
+    raised_at: int = _big()
+    lapses_at: int = _big()
+    closed_by: str
+    closed_at: int | None = _big(default=None)
+
+
+class Feed(SQLModel, table=True):
+    source: str = Field(primary_key=True)
+    heard_at: int = _big()
 
 
 class Due(SQLModel, table=True):
@@ -147,12 +194,16 @@ class Due(SQLModel, table=True):
 
 
 class Decision(SQLModel, table=True):
-    __table_args__ = (Index("ix_decision_current", "alias_id", "is_current", "decided_at"),)
+    __table_args__ = (
+        Index("ix_decision_current", "alias_id", "is_current", "decided_at"),
+        Index("ix_decision_bundle", "bundle", "decided_at"),
+    )
 
     number: int | None = _serial()
     id: str = Field(index=True)
     model: str
     alias_id: int = _big()
+    bundle: str
     episode: str = Field(index=True)
     decided_at: int = _big()
     expires_at: int = _big(index=True)
@@ -167,10 +218,11 @@ class Outbox(SQLModel, table=True):
     __table_args__ = (Index("ix_outbox_queue", "state", "destination", "id"),)
 
     id: int | None = _serial()
-    decision_id: str
+    decision: int = _big(index=True)
+    model: str
     episode: str = Field(index=True)
     destination: str
-    state: str  # pending, then sent, refused, expired, superseded or needless
+    state: str  # pending, then sent, refused, expired, superseded, needless or stopped
     is_retraction: bool  # needless unless something earlier in the episode may have arrived
     is_superseded: bool
     expires_at: int = _big()
@@ -188,3 +240,4 @@ def _table(name: str) -> Table:
 setting, journal, backlog, finding, tally = map(_table, ("setting", "journal", "backlog", "finding", "tally"))
 alias, link, term, fact, referent, waiting = map(_table, ("alias", "link", "term", "fact", "referent", "waiting"))
 map_version, deployment, due, decision, outbox = map(_table, ("map_version", "deployment", "due", "decision", "outbox"))
+report, trained_on, feed, tube, task = map(_table, ("report", "trained_on", "feed", "tube", "task"))

@@ -1,13 +1,25 @@
 """Every 4 hours after a colorectal resection, the risk of ileus within 30 days of it."""
 
-from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
+from itertools import groupby
+from types import MappingProxyType
 
 import numpy as np
 from pydantic import Field
 
-from wardwire.models.bundle import Bundle, Trained
-from wardwire.models.contract import Example, Features, Inputs, Model, Occasion, Settings
+from wardwire.models.bundle import STARTERS, Bundle, Trained
+from wardwire.models.contract import (
+    Array,
+    Arrays,
+    Example,
+    Features,
+    Inputs,
+    Model,
+    Occasion,
+    Outcome,
+    Settings,
+    Training,
+)
 from wardwire.models.ileus import features
 from wardwire.models.ileus.features import STEP, STEPS_AFTER
 from wardwire.models.sequences import carry_forward
@@ -20,6 +32,7 @@ SURGERY = "colorectal_surgery"
 HORIZON = 30 * DAY
 # Procedure codes that are this close together describe one visit to the theatre.
 _ONE_OPERATION = 12 * HOUR
+_MOST_AT_ONCE = 16
 
 
 class IleusSettings(Settings):
@@ -27,13 +40,15 @@ class IleusSettings(Settings):
 
 
 class PostoperativeIleus(Model):
-    name = "ileus"
     outcome = Coding(SNOMED, "235833007", "Postoperative ileus")
     feature_version = 1
-    feature_names: ClassVar[Mapping[str, Sequence[str]]] = {
-        "values": features.SERIES_NAMES,
-        "static": features.STATIC_NAMES,
-    }
+    feature_names = MappingProxyType({"values": features.SERIES_NAMES, "static": features.STATIC_NAMES})
+    intended_use = (
+        "For adults in hospital after a colorectal resection: the risk of ileus within 30 days of the operation, "
+        "every 4 hours until day 14. It prompts a clinician to look, and is not a diagnosis or a reason to treat."
+    )
+    baseline_name = "the length of the operation"
+    starter = STARTERS / "ileus"
     triggers = frozenset({("procedure", SURGERY)})
     is_scheduled = True
     settings_type = IleusSettings
@@ -52,6 +67,18 @@ class PostoperativeIleus(Model):
         due_at = _time_zero(surgery) + step * STEP
         is_due = 1 <= step <= STEPS_AFTER and not _is_discharged(timeline, surgery)
         return [Occasion(surgery, due_at, due_at + STEP)] if is_due else []
+
+    def exclusion(self, timeline: Timeline) -> str:
+        surgeries, surgery = timeline.of_kind("procedure", SURGERY), _open_surgery(timeline)
+        if not surgeries:
+            return "no colorectal resection is known"
+        if timeline.has_died:
+            return "the patient has died"
+        if surgery is None:
+            return "ileus has been diagnosed" if _onset(timeline, surgeries[-1]) else "the surgery is not over"
+        if _is_discharged(timeline, surgery):
+            return "the patient has been discharged"
+        return "it is less than 4 hours since surgery" if self.next_due(timeline) else "the 14 days are over"
 
     def next_due(self, timeline: Timeline) -> Instant | None:
         # The schedule runs on through a discharge, which may be cancelled or followed by a readmission.
@@ -78,9 +105,11 @@ class PostoperativeIleus(Model):
             return NotScored(f"there are no vital signs from the last {self.settings.max_hours_without_vitals:g} hours")
         return features.sample(timeline, _operation(timeline, surgery), time_zero)
 
+    def predict(self, bundle: Bundle, batch: Sequence[Arrays]) -> Array:
+        return np.asarray(_member_risks(bundle, batch).mean(axis=1), np.float32)
+
     def conclude(self, bundle: Bundle, features: Features, occasion: Occasion) -> Risk:
-        arrays = features.arrays
-        members = bundle.run(**carry_forward(arrays["values"][None]), static=arrays["static"][None])[:, 0, -1]
+        members = _member_risks(bundle, [features.arrays])[0]
         time_zero = _time_zero(occasion.anchor)
         rationale = f"{(occasion.due_at - time_zero) // HOUR} hours after surgery."
         if "date_only" in occasion.anchor.flags:
@@ -89,18 +118,39 @@ class PostoperativeIleus(Model):
             rationale += " This model was trained on simulated patients, and is not for clinical use."
         return Risk(float(np.mean(members)), time_zero + HORIZON, float(members.min()), float(members.max()), rationale)
 
-    def label(self, outcome: Timeline, occasion: Occasion) -> bool | None:
-        closes_at = _time_zero(occasion.anchor) + HORIZON
-        onset = _onset(outcome, occasion.anchor)
-        # Counting cases before the window closes, while the others must wait for it, would inflate the rate.
-        if outcome.now < closes_at or (onset is not None and onset <= occasion.due_at):
-            return None
-        return onset is not None and onset <= closes_at
+    def closes_at(self, occasion: Occasion) -> Instant:
+        return _time_zero(occasion.anchor) + HORIZON
 
-    def train(self, examples: Sequence[Example], seed: int) -> Trained:
+    def label(self, later: Timeline, occasion: Occasion) -> Outcome | None:
+        onset = _onset(later, occasion.anchor)
+        if onset is not None and onset <= occasion.due_at:
+            return None  # it had begun, though it had not been written down
+        return Outcome(onset is not None and onset <= self.closes_at(occasion))
+
+    def baseline(self, arrays: Arrays) -> float:
+        return float(arrays["static"][features.STATIC_NAMES.index("surgery_hours")])
+
+    def strata(self, occasion: Occasion) -> dict[str, str]:
+        day = (occasion.due_at - _time_zero(occasion.anchor) - 1) // DAY + 1
+        return {"Day after surgery": str(day) if day < 5 else "5 to 14"}
+
+    def train(self, examples: Sequence[Example], training: Training) -> Trained:
         from wardwire.models.ileus.training import train
 
-        return train(examples, seed)
+        return train(examples, training)
+
+
+def _member_risks(bundle: Bundle, batch: Sequence[Arrays]) -> Array:
+    """[item, member], at each item's last step. Items of one length go through together, so that none is padded."""
+    found: dict[int, Array] = {}
+    for _, alike in groupby(
+        sorted(range(len(batch)), key=lambda at: len(batch[at]["values"])), lambda at: len(batch[at]["values"])
+    ):
+        rows = list(alike)
+        for some in (rows[start : start + _MOST_AT_ONCE] for start in range(0, len(rows), _MOST_AT_ONCE)):
+            values, static = (np.stack([batch[at][name] for at in some]) for name in ("values", "static"))
+            found |= zip(some, bundle.run(**carry_forward(values), static=static)[:, :, -1].T, strict=True)
+    return np.stack([found[at] for at in range(len(batch))])
 
 
 def _start(surgery: Fact) -> Instant:

@@ -31,6 +31,7 @@ def upgrade() -> None:
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("model", sa.String(), nullable=False),
         sa.Column("alias_id", sa.BigInteger(), nullable=False),
+        sa.Column("bundle", sa.String(), nullable=False),
         sa.Column("episode", sa.String(), nullable=False),
         sa.Column("decided_at", sa.BigInteger(), nullable=False),
         sa.Column("expires_at", sa.BigInteger(), nullable=False),
@@ -41,6 +42,7 @@ def upgrade() -> None:
         sa.Column("features", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("number"),
     )
+    op.create_index("ix_decision_bundle", "decision", ["bundle", "decided_at"])
     op.create_index("ix_decision_current", "decision", ["alias_id", "is_current", "decided_at"])
     op.create_index("ix_decision_episode", "decision", ["episode"])
     op.create_index("ix_decision_expires_at", "decision", ["expires_at"])
@@ -49,8 +51,13 @@ def upgrade() -> None:
         "deployment",
         sa.Column("id", SERIAL, nullable=False),
         sa.Column("model", sa.String(), nullable=False),
+        sa.Column("action", sa.String(), nullable=False),
         sa.Column("bundle", sa.String(), nullable=False),
         sa.Column("mode", sa.String(), nullable=False),
+        sa.Column("candidate", sa.String(), nullable=False),
+        sa.Column("approver", sa.String(), nullable=False),
+        sa.Column("report", sa.BigInteger(), nullable=True),
+        sa.Column("account", sa.String(), nullable=False),
         sa.Column("at", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
@@ -74,6 +81,12 @@ def upgrade() -> None:
     )
     op.create_index("ix_fact_key", "fact", ["key", "alias_id"])
     op.create_index("ix_fact_series", "fact", ["alias_id", "term_id", "observed_at"])
+    op.create_table(
+        "feed",
+        sa.Column("source", sa.String(), nullable=False),
+        sa.Column("heard_at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("source"),
+    )
     op.create_table(
         "finding",
         sa.Column("id", SERIAL, nullable=False),
@@ -127,7 +140,8 @@ def upgrade() -> None:
     op.create_table(
         "outbox",
         sa.Column("id", SERIAL, nullable=False),
-        sa.Column("decision_id", sa.String(), nullable=False),
+        sa.Column("decision", sa.BigInteger(), nullable=False),
+        sa.Column("model", sa.String(), nullable=False),
         sa.Column("episode", sa.String(), nullable=False),
         sa.Column("destination", sa.String(), nullable=False),
         sa.Column("state", sa.String(), nullable=False),
@@ -140,6 +154,7 @@ def upgrade() -> None:
         sa.Column("payload", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_index("ix_outbox_decision", "outbox", ["decision"])
     op.create_index("ix_outbox_episode", "outbox", ["episode"])
     op.create_index("ix_outbox_queue", "outbox", ["state", "destination", "id"])
     op.create_table(
@@ -148,6 +163,17 @@ def upgrade() -> None:
         sa.Column("body", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("key"),
     )
+    op.create_table(
+        "report",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("bundle", sa.String(), nullable=False),
+        sa.Column("at", sa.BigInteger(), nullable=False),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("ix_report_bundle", "report", ["bundle"])
     op.create_table(
         "setting",
         sa.Column("name", sa.String(), nullable=False),
@@ -162,12 +188,43 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("family", "name"),
     )
     op.create_table(
+        "task",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("episode", sa.String(), nullable=False),
+        sa.Column("decision", sa.String(), nullable=False),
+        sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("factor", sa.Integer(), nullable=False),
+        sa.Column("specimen", sa.String(), nullable=False),
+        sa.Column("text", sa.String(), nullable=False),
+        sa.Column("state", sa.String(), nullable=False),
+        sa.Column("raised_at", sa.BigInteger(), nullable=False),
+        sa.Column("lapses_at", sa.BigInteger(), nullable=False),
+        sa.Column("closed_by", sa.String(), nullable=False),
+        sa.Column("closed_at", sa.BigInteger(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("ix_task_episode", "task", ["episode"])
+    op.create_index("ix_task_state", "task", ["state"])
+    op.create_table(
         "term",
         sa.Column("id", SERIAL, nullable=False),
         sa.Column("digest", sa.LargeBinary(), nullable=False),
         sa.Column("body", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("digest"),
+    )
+    op.create_table(
+        "trained_on",
+        sa.Column("bundle", sa.String(), nullable=False),
+        sa.Column("alias_id", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("bundle", "alias_id"),
+    )
+    op.create_table(
+        "tube",
+        sa.Column("number", sa.String(), nullable=False),
+        sa.Column("alias_id", sa.BigInteger(), nullable=False),
+        sa.Column("ordered_at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("number", "alias_id", "ordered_at"),
     )
     op.create_table(
         "waiting",

@@ -1,0 +1,1 @@
+"""Reports for people to read, and exports for other tools."""

@@ -1,0 +1,45 @@
+"""For a middleware rule that waits for its answer: post an order or a result, or name a tube."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from wardwire.adapters.files import split_bytes
+from wardwire.engine.service import NotStored, Service
+from wardwire.engine.worklist import work_document
+from wardwire.timeline.orders import tube_numbers
+from wardwire.web.bodies import read_body
+
+_WAIT_SECONDS = 2
+
+
+def dilution_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    async def answer(specimens: list[str], problems: list[str]) -> Response:
+        found = {
+            it.order.key: work_document(tube, it)
+            for tube in specimens
+            for it in await service.work_for(tube, "", _WAIT_SECONDS)
+        }
+        return JSONResponse(
+            {"orders": list(found.values()), "problems": problems}, 400 if problems and not found else 200
+        )
+
+    @router.get("/dilution")
+    async def for_tube(specimen: str) -> Response:
+        return await answer([specimen], [])
+
+    @router.post("/dilution")
+    async def for_message(request: Request) -> Response:
+        limit = service.site.config.limits.message_bytes
+        body = await read_body(request, limit)
+        arrivals = [service.intake.receive(item) for item in ([body] if body.problem else split_bytes(body.raw, limit))]
+        try:
+            await service.accept(arrivals)
+        except NotStored:
+            return JSONResponse({"orders": [], "problems": ["it could not be stored; run the tube undiluted"]}, 503)
+        facts = (fact for _, reading in arrivals for chart in reading.charts for fact in chart.facts)
+        problems = [str(problem) for _, reading in arrivals for problem in reading.problems]
+        return await answer(sorted({tube for fact in facts for tube in tube_numbers(fact)}), problems)
+
+    return router
