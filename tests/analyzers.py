@@ -9,7 +9,7 @@ import hl7
 import httpx
 from hl7.client import MLLPClient
 from hl7apy.consts import VALIDATION_LEVEL
-from hl7apy.parser import parse_message
+from hl7apy.parser import parse_message, parse_segment
 
 from tests.builders import TROPONIN, dtm, message, obx, seg, troponin
 from tests.processes import wait_for
@@ -31,7 +31,14 @@ def reading(truth, factor):
 
 
 def validated(raw):
-    assert parse_message(raw.decode(), validation_level=VALIDATION_LEVEL.STRICT).validate()
+    """hl7apy takes a second order for a prior result, and ORM's choice of segments for a sequence."""
+    head, *orders = re.split("\r(?=ORC)", raw.decode().strip())
+    if "ORM^O01" in head:
+        segments = raw.decode().strip().split("\r")
+        assert re.fullmatch("MSHPID(ORCOBR(NTE)*(OBX)?)+", "".join(it[:3] for it in segments))
+        assert all(parse_segment(it, "2.5.1", validation_level=VALIDATION_LEVEL.STRICT).validate() for it in segments)
+    else:
+        assert all(parse_message(f"{head}\r{it}", VALIDATION_LEVEL.STRICT).validate() for it in orders)
     return hl7.parse(raw.decode())
 
 
@@ -202,10 +209,10 @@ INTERFACES = {
     "O21 cancel and new": (Push, LIS + 'message = "OML^O21"\nchange = "cancel_and_new"'),
     "ORM OBX": (Push, LIS + 'message = "ORM^O01"\ncarrier = "OBX"'),
     "ORM NTE": (Push, LIS + 'message = "ORM^O01"\ncarrier = "NTE"'),
-    "LAW": (Law, '[analyzers.AN1]\nprotocol = "law"\naddress = "ADDRESS"\nfactors = [5, 10]\nwait_seconds = 10'),
+    "LAW": (Law, '[analyzers.AN1]\nprotocol = "law"\naddress = "ADDRESS"\nfactors = [5, 10]\nwait_seconds = WAIT'),
     "ASTM": (
         Astm,
-        '[analyzers.AN1]\nprotocol = "astm"\nport = 0\ntests = { "10839-9" = "TNI" }\nwait_seconds = 10\n'
+        '[analyzers.AN1]\nprotocol = "astm"\nport = 0\ntests = { "10839-9" = "TNI" }\nwait_seconds = WAIT\n'
         'dilution_codes = { 1 = "1", 5 = "2", 10 = "3" }',
     ),
     "HTTP": (Http, ""),
@@ -214,10 +221,10 @@ INTERFACES = {
 
 
 @contextmanager
-def bench(interface, folder, more_settings=""):
+def bench(interface, folder, more_settings="", wait=10):
     kind, settings = INTERFACES[interface]
     with ExitStack() as stack:
-        yield kind(stack, folder, f"{settings}\n{more_settings}")
+        yield kind(stack, folder, f"{settings}\n{more_settings}".replace("WAIT", str(wait)))
 
 
 def run_tube(analyzer, truth, *messages):

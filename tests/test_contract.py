@@ -25,6 +25,9 @@ def live(folder, events, restart_every=None):
     for number, (event, (_, raw)) in enumerate(
         zip(events, hospital.speak(events, "hl7", DIALECTS["standard"]), strict=True), 1
     ):
+        # The service looks at its schedule all the time. A clock that leapt would look like downtime.
+        while number > 1 and event.at - ward.clock.time > 3 * HOUR:
+            ward.wait_until((ward.clock.time - T0) / HOUR + 3)
         ward.feed((event.at - T0) / HOUR, raw)
         if restart_every and number % restart_every == 0:
             ward.restart()

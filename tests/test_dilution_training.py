@@ -50,7 +50,7 @@ def test_each_variant_learns_and_serves_what_was_trained(cardiac, variant):
     trained = model.train(examples, Training(1, variant=variant))
     bundle = make_bundle(model, shipped(), trained, examples, origin="simulator", description="", seed=1)
     served, labels = model.predict(bundle, [it.arrays for it in examples]), np.array([it.label for it in examples])
-    assert served[labels].mean() > 0.5 > served[~labels].mean()
+    assert 1 >= served.max() >= served[labels].mean() > 0.5 > served[~labels].mean()
     assert {"rule_minutes_saved", "threshold_minutes_saved"} <= trained.metrics.keys()
     if shape := SHAPES.get(variant):
         network = Perceptron(shape)

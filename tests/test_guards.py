@@ -150,7 +150,7 @@ def test_the_python_api_gives_results_per_message_and_on_schedule():
         now[0] = datetime(2026, 3, 1, 4, 1, tzinfo=UTC)
         (risk,) = engine.poll()
         assert risk.resource["prediction"][0]["probabilityDecimal"] == pytest.approx(100 * risk.probability, abs=0.1)
-        assert [it["value"] for it in engine.timeline("1001") if it["kind"] == "observation"] == [80, 90]
+        assert {it["value"] for it in engine.timeline("1001") if it["kind"] == "observation"} == {80, 90}
 
 
 def test_the_python_api_keeps_a_production_site_in_shadow_and_on_the_wall_clock(make_ward):

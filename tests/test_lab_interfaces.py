@@ -61,8 +61,7 @@ def test_a_query_about_a_known_order_is_always_answered(interface, doubt, tmp_pa
 
 
 def test_a_query_is_answered_undiluted_when_the_worker_is_stuck(tmp_path, monkeypatch):
-    monkeypatch.setenv("WARDWIRE_ANALYZERS__AN1__WAIT_SECONDS", "0.1")
-    with bench("LAW", tmp_path) as analyzer:
+    with bench("LAW", tmp_path, wait=0.1) as analyzer:
         monkeypatch.setattr(analyzer.service.worker, "step", lambda: False)
         assert analyzer.place(troponin(1, 90), ORDER) == 1
 

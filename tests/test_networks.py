@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 from scripts.make_starters import examples_from, simulated_surgeries
+from tests.builders import surgery
 from wardwire.models.bundle import STARTERS, WEIGHTS, Bundle
 from wardwire.models.contract import Training
 from wardwire.models.dilution import training as dilution
@@ -62,7 +63,10 @@ def test_the_cell_follows_the_published_equations():
 
 @pytest.fixture(scope="module")
 def surgeries():
-    return examples_from("ileus", simulated_surgeries(60, seed=11))
+    # The last surgery is there to close the others' 30-day windows.
+    model, examples = examples_from("ileus", [*simulated_surgeries(90, seed=11), surgery(2000, ended=2000)])
+    assert len(examples) > 1000
+    return model, examples
 
 
 def served_and_trained(bundle, network, **inputs):

@@ -79,7 +79,7 @@ class Service:
         self.intake = Intake(site, clock)
         self.astm = {name: AstmTransport() for name, it in site.config.analyzers.items() if it.protocol == "astm"}
         self._couriers = {name: Courier(site.database, name, it, clock) for name, it in self._transports().items()}
-        self._worklist = Worklist(site)
+        self.worklist = Worklist(site)
         with site.database.read() as connection:
             self._admitted = journal.last_seq(connection)
         self._loops = {name: _Loop(f"delivery to {name}", courier.step) for name, courier in self._couriers.items()}
@@ -151,7 +151,7 @@ class Service:
             self._loops["worker"].wake()
             await asyncio.sleep(0.002)
         is_settled = self.worker.done_through >= admitted
-        return await asyncio.to_thread(self._worklist.work, specimen, self.clock.now(), analyzer, is_settled=is_settled)
+        return await asyncio.to_thread(self.worklist.work, specimen, self.clock.now(), analyzer, is_settled=is_settled)
 
     async def accept(self, arrivals: Sequence[Arrival]) -> None:
         """Return once they are synced to disk. All who wait while one commit runs share the next."""

@@ -1,7 +1,7 @@
 """What to run on a tube, for an analyzer or a rule that asks. Silence would stop the tube, so doubt means undiluted."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sqlalchemy import Connection
@@ -18,6 +18,7 @@ from wardwire.timeline.history import Timeline
 from wardwire.timeline.identity import Person
 from wardwire.timeline.instants import Instant
 from wardwire.timeline.orders import is_open, results_of, tube_numbers
+from wardwire.timeline.reading import Chart
 from wardwire.timeline.results import Decision, Dilution, Rerun
 
 _MOST_WAITING = 20_000
@@ -61,6 +62,20 @@ class Worklist:
             return work
         asker = site.config.analyzers[analyzer]
         return [it if asker.can_make(it.factor) else it._replace(factor=1) for it in work if asker.test_code(it.order)]
+
+    def tubes_of(self, charts: Iterable[Chart], now: Instant) -> list[str]:
+        """The tubes that a message is about. A result may give only its order's number, and not the barcode."""
+        found: set[str] = set()
+        with self._site.database.read() as connection:
+            patients, mapper = self._site.patients(connection), self._site.mapper(connection)
+            for chart in charts:
+                orders = [fact for fact in chart.facts if fact.kind == "order"]
+                patients.load(aliases := [it.alias for it in chart.identifiers if it.identifies])
+                for alias in (it for it in aliases if it in patients.ids):
+                    timeline = self._facts().since(connection, patients, alias, mapper, now - 2 * tubes.KEPT).timeline()
+                    orders += [it for it in timeline.of_kind("order") if results_of(it, chart.facts)]
+                found.update(*map(tube_numbers, orders), filter(None, [chart.specimen]))
+        return sorted(found)
 
     def _unfiled(self, connection: Connection, specimen: str) -> Iterator[Work]:
         """Orders that have been acknowledged, and that the worker has not reached."""

@@ -1,12 +1,13 @@
 """For a middleware rule that waits for its answer: post an order or a result, or name a tube."""
 
+import asyncio
+
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from wardwire.adapters.files import split_bytes
 from wardwire.engine.service import NotStored, Service
 from wardwire.engine.worklist import work_document
-from wardwire.timeline.orders import tube_numbers
 from wardwire.web.bodies import read_body
 
 _WAIT_SECONDS = 2
@@ -38,8 +39,8 @@ def dilution_routes(service: Service) -> APIRouter:
             await service.accept(arrivals)
         except NotStored:
             return JSONResponse({"orders": [], "problems": ["it could not be stored; run the tube undiluted"]}, 503)
-        facts = (fact for _, reading in arrivals for chart in reading.charts for fact in chart.facts)
+        charts = [chart for _, reading in arrivals for chart in reading.charts]
         problems = [str(problem) for _, reading in arrivals for problem in reading.problems]
-        return await answer(sorted({tube for fact in facts for tube in tube_numbers(fact)}), problems)
+        return await answer(await asyncio.to_thread(service.worklist.tubes_of, charts, service.clock.now()), problems)
 
     return router

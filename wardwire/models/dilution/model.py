@@ -173,7 +173,7 @@ class SampleDilution(Model):
         """[item, level]: that the sample is at least each of LEVELS times the top of the range."""
         inputs, parameters = np.stack([arrays["inputs"] for arrays in batch]), bundle.manifest.parameters
         if "cutoff" not in parameters:
-            return bundle.run(inputs=inputs)
+            return np.minimum(bundle.run(inputs=inputs), 1)  # a sum of shares can round to just over 1
         over = 1 / (1 + np.exp(-parameters["slope"] * np.nan_to_num(inputs[:, :1]) - parameters["intercept"]))
         return np.pad(over, ((0, 0), (0, len(LEVELS) - 1))).astype(np.float32)
 
