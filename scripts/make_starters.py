@@ -48,7 +48,7 @@ RECIPES = {
         "public",
         "Serial troponin I of hospital B in the PhysioNet/CinC Challenge 2019 (Reyna et al., doi:10.13026/v64v-d857, "
         "CC BY 4.0), with 40 ng/mL and more as over range. The data has neither the cardiac event nor the cardiac "
-        "ICU flag, so those two inputs have no effect.",
+        "ICU flag, and no STAT priority, so those inputs have no effect.",
     ),
     "ileus": (
         lambda: simulated_surgeries(SURGERIES, SEED),

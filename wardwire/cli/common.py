@@ -73,7 +73,7 @@ def fail(text: str, status: int) -> NoReturn:
 
 def print_table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     lines = [list(columns), *([printable("" if cell is None else str(cell)) for cell in row] for row in rows)]
-    widths = [min(max(map(len, column)), 48) for column in zip(*lines, strict=True)]
+    widths = [min(max(map(len, column)), 64) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 

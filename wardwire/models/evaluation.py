@@ -136,7 +136,7 @@ def judge(counts: Mapping[str, int], figures: Json | None, criteria: Criteria) -
                 1 / most <= calibration <= most,
             ),
             (
-                f"The AUROC is at most {criteria.max_auroc_below_baseline:g} below the baseline's",
+                f"The AUROC minus the baseline's is at least {-criteria.max_auroc_below_baseline:g}",
                 gain,
                 gain >= -criteria.max_auroc_below_baseline,
             ),

@@ -45,7 +45,7 @@ def turnaround(site: Site, model: SampleDilution, bundle: Bundle, histories: Ite
     return {
         "site": "test" if site.is_test else "production",
         "model": model.name,
-        "analyte": model.settings.analyte,
+        "analyte": model.analyte_name,
         "bundle": bundle.id,
         "samples": len(samples),
         "over_range": sum(sample.ratio >= 1 for sample in samples),

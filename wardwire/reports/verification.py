@@ -131,7 +131,7 @@ def verify(site: Site, model: SampleDilution, bundle: Bundle) -> dict[str, Any]:
     return {
         "site": "test" if site.is_test else "production",
         "model": model.name,
-        "analyte": settings.analyte,
+        "analyte": model.analyte_name,
         "unit": unit,
         "bundle": bundle.id,
         "at": iso(now)[:16].replace("T", " ") + " UTC",

@@ -85,10 +85,10 @@ class SampleDilution(Model):
     def __init__(self, name: str, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__(name, settings)
         analyte = self._analyte = self.settings.analyte
-        self._called = "troponin I" if analyte == TROPONIN else analyte.replace("_", " ")
-        self.outcome = Coding("urn:wardwire:outcome", "over-range", f"A {self._called} above the analyzer's range")
+        self.analyte_name = "troponin I" if analyte == TROPONIN else analyte.replace("_", " ")
+        self.outcome = Coding("urn:wardwire:outcome", "over-range", f"A {self.analyte_name} above the analyzer's range")
         self.intended_use = (
-            f"For repeat {self._called} orders: whether to dilute the sample on its first run, to save the time of a "
+            f"For repeat {self.analyte_name} orders: whether to dilute the sample on its first run, to save the time of a "
             "rerun. It chooses how a tube is run, and says nothing about the patient. A first sample is never diluted."
         )
         self.triggers = frozenset({("order", analyte)})
@@ -120,7 +120,7 @@ class SampleDilution(Model):
         ]
 
     def exclusion(self, timeline: Timeline) -> str:
-        return f"no {self._called} order is {'open' if self._orders(timeline) else 'known'}"
+        return f"no {self.analyte_name} order is {'open' if self._orders(timeline) else 'known'}"
 
     def features(self, timeline: Timeline, occasion: Occasion) -> Features | NotScored:
         order, settings = occasion.anchor, self.settings
@@ -159,14 +159,14 @@ class SampleDilution(Model):
         ):
             return "this test has already been ordered on this specimen"
         if not results:
-            return f"there is no {self._called} from the last week"
+            return f"there is no {self.analyte_name} from the last week"
         for prior in (it for it in results if it.observed_at in (None, results[-1].observed_at)):
             if prior.concept is None:
-                return f"the last {self._called} could not be used ({prior.set_aside})"
+                return f"the last {self.analyte_name} could not be used ({prior.set_aside})"
             if prior.status not in ("final", "corrected"):
-                return f"the last {self._called} is not final"
+                return f"the last {self.analyte_name} is not final"
             if prior.observed_at is None or prior.observed_at > timeline.now + 10 * MINUTE:
-                return f"the last {self._called} has no time, or one in the future"
+                return f"the last {self.analyte_name} has no time, or one in the future"
         return None
 
     def _chances(self, bundle: Bundle, batch: Sequence[Arrays]) -> Array:
@@ -185,7 +185,7 @@ class SampleDilution(Model):
         chances = self._chances(bundle, [features.arrays])[0]
         probability, ratio = float(chances[0]), (prior.value or 0) / assay.range_top
         rationale = (
-            f"The last {self._called} was {prior.comparator or ''}{prior.value:g} {prior.unit}. "
+            f"The last {self.analyte_name} was {prior.comparator or ''}{prior.value:g} {prior.unit}. "
             f"The chance that this sample is over range is {100 * probability:.0f}%."
         )
         if prior.comparator in _BELOW or ratio <= settings.prior_floor:

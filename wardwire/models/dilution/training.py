@@ -27,10 +27,11 @@ class Shape(NamedTuple):
     inputs: tuple[str, ...]
     hidden: int
     levels: tuple[float, ...]  # the borders between its classes, in multiples of the range's top
+    members: int = 1  # networks side by side, each fitted by itself, whose logits are averaged
 
 
 SHAPES = {
-    "trend": Shape(NAMES, 8, LEVELS),
+    "trend": Shape(NAMES, 8, LEVELS, members=5),
     "paper": Shape(PAPER, 2, (1.0,)),
     "paper_factors": Shape(PAPER, 4, (1.0, 5.0)),
     "paper_stat": Shape((*PAPER, "stat"), 6, (1.0, 5.0)),
@@ -46,15 +47,21 @@ class Perceptron(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
+        self.members = shape.members
         self.standardize = Standardize(len(NAMES))
-        self.hidden = nn.Linear(len(NAMES), shape.hidden)
-        self.output = nn.Linear(shape.hidden, len(shape.levels) + 1)
+        self.hidden = nn.Linear(len(NAMES), shape.members * shape.hidden)
+        self.output = nn.Linear(shape.members * shape.hidden, len(shape.levels) + 1)
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
         self.register_buffer("at_least", (torch.tensor([0.0, *shape.levels])[:, None] >= torch.tensor(LEVELS)).float())
 
-    def logits(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.output(torch.tanh(self.hidden(self.standardize(inputs))))
+    def member_logits(self, inputs: Tensor) -> Tensor:
+        """[member, item, class]"""
+        units = torch.tanh(self.hidden(self.standardize(inputs))).unflatten(1, (self.members, -1)).transpose(0, 1)
+        logits: Tensor = units @ self.output.weight.T.unflatten(0, (self.members, -1)) + self.output.bias
         return logits
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        return self.member_logits(inputs).mean(0)
 
     def over_range_logit(self, inputs: Tensor) -> Tensor:
         logits = self.logits(inputs)
@@ -98,7 +105,7 @@ def _fit(inputs: Array, possible: NDArray[np.bool_], shape: Shape, training: Tra
 
         def objective() -> Tensor:
             optimizer.zero_grad()
-            likelihood = network.logits(values).log_softmax(-1).masked_fill(~allowed, -1e4).logsumexp(-1).sum()
+            likelihood = network.member_logits(values).log_softmax(-1).masked_fill(~allowed, -1e4).logsumexp(-1).sum()
             penalty = network.hidden.weight.square().sum() + network.output.weight.square().sum()
             torch.autograd.backward(loss := (_WEIGHT_PENALTY * penalty - likelihood) / len(values))
             return loss
@@ -107,8 +114,9 @@ def _fit(inputs: Array, possible: NDArray[np.bool_], shape: Shape, training: Tra
         return objective().item(), network.cpu()
 
     with reproducibly(training.seed):
-        # So few units have poor local minima, and a restart costs little.
-        return min((descend() for _ in range(1 if training.start_from else _RESTARTS)), key=lambda it: it[0])[1]
+        # So few units have poor local minima. Averaging evens those out, and a lone network takes its best start.
+        starts = 1 if training.start_from or shape.members > 1 else _RESTARTS
+        return min((descend() for _ in range(starts)), key=lambda it: it[0])[1]
 
 
 def train(examples: Sequence[Example], training: Training, settings: DilutionSettings) -> Trained:
