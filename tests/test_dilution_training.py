@@ -176,3 +176,10 @@ def test_every_fault_in_a_file_of_labels_is_named(ward):
     ward.ingest(troponin(1, 90, patient="A"))
     with pytest.raises(SheetError, match=r'(?s)line 2: label is "maybe".*line 4: disagrees with line 3'):
         outcomes(ward, "patient,label\nA,maybe\nA,1\nA,0")
+
+
+def test_an_id_from_a_column_of_floats_is_read_and_a_rounded_one_is_refused(ward):
+    ward.ingest(troponin(1, 90), order(6))
+    assert outcomes(ward, "patient,label\n1001.0,1.0") == {"1": True}
+    with pytest.raises(SheetError, match="line 3: patient"):
+        outcomes(ward, "patient,label\n1001,1\n1.23E+11,0")

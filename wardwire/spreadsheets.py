@@ -12,8 +12,8 @@ _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _SCIENTIFIC = re.compile(r"\d([.,]\d+)?E\+\d+")
 _COMMA_DECIMAL = re.compile(r"\d+,\d+")
-
-ROUNDED = "was rounded by a spreadsheet; format the column as text"
+_GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,.\u00a0\u202f']\d{3})+([.,]\d+)?")
+_WHOLE_NUMBER = re.compile(r"\d+[.,]0")
 
 
 class SheetError(Exception):
@@ -36,14 +36,19 @@ def column_name(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.strip().strip("\ufeff").lower())
 
 
-def is_rounded(name: str) -> bool:
-    """Whether a long code or id has been turned into a number such as 3.04E+11, and so has lost digits."""
-    return bool(_SCIENTIFIC.fullmatch(name))
+def read_code(cell: str) -> str:
+    """Where decimals have a comma, a spreadsheet saves the code 560.1 as 560,1. 3.04E+11 has lost digits."""
+    if _SCIENTIFIC.fullmatch(cell):
+        raise ValueError("was rounded by a spreadsheet; format the column as text")
+    return cell.replace(",", ".") if _COMMA_DECIMAL.fullmatch(cell) else cell
 
 
-def with_point(code: str) -> str:
-    """Where decimals have a comma, a spreadsheet saves the code 560.1 as 560,1."""
-    return code.replace(",", ".") if _COMMA_DECIMAL.fullmatch(code) else code
+def read_id(cell: str) -> str:
+    """A column of floats gives the id 1001 as 1001.0."""
+    read_code(cell)
+    if _GROUPED_NUMBER.fullmatch(cell):
+        raise ValueError("was given thousands separators; format the column as text")
+    return cell[:-2] if _WHOLE_NUMBER.fullmatch(cell) else cell
 
 
 def read_sheet(file: Iterable[str], name: str, is_header: Callable[[set[str]], bool], wanted: str) -> Sheet:

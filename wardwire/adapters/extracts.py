@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from wardwire.adapters.dates import to_iso
 from wardwire.adapters.files import BROKEN_FILE, Item, open_file
 from wardwire.adapters.rows import DETAILS, STATUSES, Row
-from wardwire.spreadsheets import ROUNDED, Sheet, SheetError, column_name, is_rounded, read_sheet, with_point
+from wardwire.spreadsheets import Sheet, SheetError, column_name, read_code, read_id, read_sheet
 from wardwire.timeline.facts import Kind
 from wardwire.timeline.numbers import read_number
 from wardwire.timeline.reading import Problem, Refusal
@@ -24,8 +24,6 @@ _PLAIN = ("patient", "authority", "id", "encounter", "system", "code", "name", "
 _FIELDS = (*_PLAIN, *_TIMES, *DETAILS, "status", "value", "comparator")
 _COLUMN = re.compile(r"\{([^{}]+)\}")
 _SEXES = {"f": "female", "female": "female", "m": "male", "male": "male", "o": "other", "other": "other"}
-_GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,.\u00a0\u202f']\d{3})+([.,]\d+)?")
-_WHOLE_NUMBER = re.compile(r"\d+[.,]0")
 
 
 class _Section(BaseModel):
@@ -141,15 +139,11 @@ class _TableReader:
 
     def _row(self, cells: dict[str, str]) -> Row:
         fields, kind = self._fill(cells), self._table.kind
-        for field in ("patient", "encounter", "id", "code"):
-            if is_rounded(fields.get(field, "")):
-                raise Refusal("datatype", ROUNDED, field)
-            if field != "code" and _GROUPED_NUMBER.fullmatch(fields.get(field, "")):
-                raise Refusal("datatype", "was given thousands separators; format the column as text", field)
-            if field != "code" and _WHOLE_NUMBER.fullmatch(fields.get(field, "")):
-                fields[field] = fields[field][:-2]  # from a column of floats
-        if "code" in fields:
-            fields["code"] = with_point(fields["code"])
+        for field in filter(fields.__contains__, ("patient", "encounter", "id", "code")):
+            try:
+                fields[field] = (read_code if field == "code" else read_id)(fields[field])
+            except ValueError as error:
+                raise Refusal("datatype", str(error), field) from None
         if "patient" not in fields or ("authority" in self._templates and "authority" not in fields):
             raise Refusal("missing", "is empty, or has no authority", "patient")
         if kind not in ("patient", "encounter") and not fields.keys() & {"code", "name"}:

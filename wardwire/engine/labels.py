@@ -7,7 +7,7 @@ from typing import NamedTuple
 from wardwire.adapters.dates import to_iso
 from wardwire.engine.site import Site
 from wardwire.models.contract import Outcome
-from wardwire.spreadsheets import SheetError, read_sheet
+from wardwire.spreadsheets import SheetError, read_id, read_sheet
 from wardwire.timeline.facts import Alias
 from wardwire.timeline.identity import Person
 from wardwire.timeline.instants import DAY, Instant, When, parse_iso
@@ -43,7 +43,7 @@ class Labels:
                 if "label" not in cells and not fault:
                     continue  # not reviewed yet
                 try:
-                    label, found = _label(site, cells, fault), patients.find(cells.get("patient", ""))
+                    label, found = _label(site, cells, fault), patients.find(_id(cells, "patient"))
                     if len(found) > 1:
                         raise ValueError("patient names several people; write it as AUTHORITY|ID")
                 except ValueError as error:
@@ -83,6 +83,13 @@ class Labels:
         return Outcome(label.happened)
 
 
+def _id(cells: dict[str, str], column: str) -> str:
+    try:
+        return read_id(cells.get(column, ""))
+    except ValueError as error:
+        raise ValueError(f"{column} {error}") from None
+
+
 def _label(site: Site, cells: dict[str, str], fault: str) -> Label:
     if fault or "patient" not in cells:
         raise ValueError(fault or "patient is empty")
@@ -95,4 +102,4 @@ def _label(site: Site, cells: dict[str, str], fault: str) -> Label:
         except ValueError as error:
             raise ValueError(f"{column} {str(error).partition(';')[0]}; write it as 2026-03-01") from None
 
-    return Label(happened, cells.get("order", ""), time("date"), time("onset"))
+    return Label(happened, _id(cells, "order"), time("date"), time("onset"))

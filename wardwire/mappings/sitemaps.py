@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from wardwire.mappings import units
 from wardwire.mappings.catalogue import IGNORE, Catalogue, CategoryRule, CodeRule, GroupRule, SiteMaps, fold
-from wardwire.spreadsheets import ROUNDED, SheetError, column_name, is_rounded, read_sheet, with_point
+from wardwire.spreadsheets import SheetError, column_name, read_code, read_sheet
 from wardwire.timeline.systems import system_uri
 
 R = TypeVar("R")
@@ -109,10 +109,10 @@ def _required(cells: Cells, column: str) -> str:
 
 
 def _code(cells: Cells) -> str:
-    code = _required(cells, "code")
-    if is_rounded(code):
-        raise _RowError(f"code {ROUNDED}")
-    return with_point(code)
+    try:
+        return read_code(_required(cells, "code"))
+    except ValueError as error:
+        raise _RowError(f"code {error}") from None
 
 
 def _one_of(name: str, known: Iterable[str], what: str) -> str:
