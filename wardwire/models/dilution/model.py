@@ -88,8 +88,9 @@ class SampleDilution(Model):
         self.analyte_name = "troponin I" if analyte == TROPONIN else analyte.replace("_", " ")
         self.outcome = Coding("urn:wardwire:outcome", "over-range", f"A {self.analyte_name} above the analyzer's range")
         self.intended_use = (
-            f"For repeat {self.analyte_name} orders: whether to dilute the sample on its first run, to save the time of a "
-            "rerun. It chooses how a tube is run, and says nothing about the patient. A first sample is never diluted."
+            f"For repeat {self.analyte_name} orders: whether to dilute the sample on its first run, to save the time "
+            "of a rerun. It chooses how a tube is run, and says nothing about the patient. "
+            "A first sample is never diluted."
         )
         self.triggers = frozenset({("order", analyte)})
         self.inputs = Inputs(recent=frozenset({analyte, "cardiac_event"}), lookback=_WEEK + DAY)
