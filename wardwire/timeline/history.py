@@ -75,27 +75,37 @@ class History:
     register: Register
     versions: Sequence[Fact]
     mapping: Mapping
-    _mapped: dict[int, tuple[Fact, Sequence[Fact]]] = field(default_factory=dict)
+    # A replay asks for hundreds of timelines from one history, and one differs little from the last.
+    _mapped: dict[int, tuple[Fact, list[Lineage]]] = field(default_factory=dict)
+    _last: dict[Alias, tuple[Person, list[Fact], list[Fact]]] = field(default_factory=dict)
 
     def timeline(self, as_of: AsOf = EVERYTHING) -> Timeline:
-        person = self.register.person(self.alias, as_of)
+        person, known = self.register.person(self.alias, as_of), list(self.known(as_of))
+        last = self._last.get(self.alias)
+        if last is None or last[:2] != (person, known):
+            last = self._last[self.alias] = person, known, self._current(person, known)
+        links = self.register.links(self.alias, as_of)
+        changed_at = max([DAWN, *[fact.known_at for fact in known], *(link.known_at for link in links)])
+        return Timeline(person, as_of, last[2], changed_at)
+
+    def _current(self, person: Person, known: list[Fact]) -> list[Fact]:
         lineages: list[Lineage] = []
         demographics: list[Fact] = []
-        known = list(self.known(as_of))
-        links = self.register.links(self.alias, as_of)
-        changed_at = max([DAWN, *(fact.known_at for fact in known), *(link.known_at for link in links)])
         for thread in threads(known):
             if thread[0].kind == "patient":
                 demographics += current(thread)
                 continue
-            for fact in (mapped for part in current(thread) for mapped in self._map(part)):
-                earlier = [old for version in thread for old in self._map(version)] if len(thread) > 1 else []
-                lineages += _lineages(fact, earlier)
+            for part in current(thread):
+                if len(thread) == 1:
+                    lineages += self._map(part)
+                    continue
+                earlier = [old.fact for version in thread for old in self._map(version)]
+                lineages += [lineage for it in self._map(part) for lineage in _lineages(it.fact, earlier)]
         facts = [fact for fact in without_twins(lineages) if fact.status not in VOID]
         facts.sort(key=_clinical_order)
         if demographics := [fact for fact in demographics if fact.status not in VOID]:
             facts.insert(0, _one_patient(demographics, person))
-        return Timeline(person, as_of, facts, changed_at)
+        return facts
 
     def known(self, as_of: AsOf = EVERYTHING) -> Iterator[Fact]:
         """The person's versions, after any moves of a visit or an account between patients."""
@@ -121,11 +131,11 @@ class History:
         aliases = self.register.person(self.alias, as_of).aliases
         return (fact for fact in facts if fact.alias in aliases)
 
-    def _map(self, fact: Fact) -> Sequence[Fact]:
-        # A replay asks for hundreds of timelines from one history. Holding the fact keeps its id() its own.
+    def _map(self, fact: Fact) -> list[Lineage]:
+        """Holding the fact keeps its id() its own."""
         cached = self._mapped.get(id(fact))
         if cached is None:
-            cached = self._mapped[id(fact)] = fact, self.mapping(fact)
+            cached = self._mapped[id(fact)] = fact, [Lineage(it, []) for it in self.mapping(fact)]
         return cached[1]
 
 
