@@ -2,11 +2,13 @@ import asyncio
 import queue
 import threading
 from contextlib import closing
+from random import Random
 
 import pytest
 
 from tests.analyzers import ACK, ENQ, EOT, NAK, TUBE, AstmPeer, astm_frame, bench
 from tests.builders import order
+from tests.fuzzing import mutate_bytes
 from tests.processes import wait_for
 from wardwire.adapters.analyzers import Analyzer
 from wardwire.adapters.astm import records
@@ -135,3 +137,13 @@ def test_every_result_in_the_public_files_is_read_skipped_or_refused(public):
         assert len(reading.charts) + reading.skipped.total() + len(reading.problems) == results, path.name
         read += len(reading.charts)
     assert read > 50
+
+
+def test_a_mangled_message_is_read_or_refused_and_never_raises():
+    sources = Sources(None, {}, {}, {"AN1": Analyzer(protocol="astm", port=0, dilution_codes={1: "", 5: "5"})})
+    whole = (
+        HEADER + b"P|1\rO|1|T1||^^^TNI|||20260301\rR|1|^^^TNI^5|>40|ng/mL||>||F||||202603011200\rQ|1|^T1\\^T2\r" + END
+    )
+    rng = Random(1)
+    readings = [records.read(mutate_bytes(whole, rng, [whole]), sources, "AN1", None) for _ in range(5000)]
+    assert {bool(it.problems) for it in readings} == {True, False}

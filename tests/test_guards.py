@@ -1,5 +1,6 @@
 """The guards and modes that all models share."""
 
+import logging
 from datetime import UTC, datetime
 
 import pytest
@@ -9,6 +10,7 @@ from wardwire.api import Engine
 from wardwire.engine import explaining, monitoring
 from wardwire.engine.config import SiteError
 from wardwire.engine.roster import Refused, Roster
+from wardwire.engine.service import Service
 from wardwire.models.bundle import MANIFEST, Bundle
 from wardwire.timeline.instants import HOUR, to_datetime
 from wardwire.timeline.results import Risk
@@ -128,7 +130,7 @@ def test_explain_says_why_a_patient_has_no_result(ward):
     ]
 
 
-def test_monitoring_sees_drift_and_calls_for_retraining_when_outcomes_disagree(ward):
+def test_monitoring_sees_drift_and_calls_for_retraining_when_outcomes_disagree(ward, caplog):
     for number in range(70):
         # A high prior is followed by a low result and a low one by a high, which no model of troponin expects.
         prior, then, patient = (90, 5, str(number)) if number % 2 else (12, 90, str(number))
@@ -139,6 +141,11 @@ def test_monitoring_sees_drift_and_calls_for_retraining_when_outcomes_disagree(w
     kinds = {alarm.partition(":")[0] for alarm in dilution["alarms"]}
     assert ({"retrain", "drift"} <= kinds, dilution["performance"]["counts"]["events"]) == (True, 35)
     assert (ileus["alarms"], ileus["performance"]["verdict"]) == ([], "insufficient evidence")
+
+    with Service(ward.site, ward.clock) as service, caplog.at_level(logging.WARNING):
+        service.watch()
+        service.watch()
+    assert caplog.text.count("drift:") == 1  # once a day
 
 
 def test_the_python_api_gives_results_per_message_and_on_schedule():

@@ -6,7 +6,6 @@ import safetensors.torch
 import torch
 
 from scripts.make_starters import examples_from, simulated_surgeries
-from tests.builders import surgery
 from wardwire.models.bundle import STARTERS, WEIGHTS, Bundle
 from wardwire.models.contract import Training
 from wardwire.models.dilution import training as dilution
@@ -63,8 +62,7 @@ def test_the_cell_follows_the_published_equations():
 
 @pytest.fixture(scope="module")
 def surgeries():
-    # The last surgery is there to close the others' 30-day windows.
-    model, examples = examples_from("ileus", [*simulated_surgeries(90, seed=11), surgery(2000, ended=2000)])
+    model, examples = examples_from("ileus", simulated_surgeries(90, seed=11))
     assert len(examples) > 1000
     return model, examples
 

@@ -119,6 +119,8 @@ class _Stay:
             onset = self._time(self._worst_day)
             yield Diagnosis(patient, onset + rng.randint(60, 360) * MINUTE, _ILEUS, onset)
         yield Discharge(patient, self._time(self._home_day))
+        # A visit to the clinic, so that the record reaches past the 30 days in which ileus counts.
+        yield self._measure(_VITALS, rng.uniform(31, 35), "V", 5)
 
     def _measure(
         self, panel: dict[str, tuple[float, float, float, float, float, int]], day: float, kind: str, minutes: int

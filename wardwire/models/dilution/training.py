@@ -56,9 +56,8 @@ class Perceptron(nn.Module):
 
     def member_logits(self, inputs: Tensor) -> Tensor:
         """[member, item, class]"""
-        units = torch.tanh(self.hidden(self.standardize(inputs))).unflatten(1, (self.members, -1)).transpose(0, 1)
-        logits: Tensor = units @ self.output.weight.T.unflatten(0, (self.members, -1)) + self.output.bias
-        return logits
+        units = torch.unflatten(torch.tanh(self.hidden(self.standardize(inputs))), 1, (self.members, -1))
+        return units.transpose(0, 1) @ torch.unflatten(self.output.weight.T, 0, (self.members, -1)) + self.output.bias
 
     def logits(self, inputs: Tensor) -> Tensor:
         return self.member_logits(inputs).mean(0)
