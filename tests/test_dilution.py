@@ -21,6 +21,7 @@ from tests.builders import (
 )
 from wardwire.adapters.fhir.writer import typed_identifier, write_resource
 from wardwire.engine import repairs
+from wardwire.models.contract import Occasion
 
 DILUTE, UNDILUTED = ("P1", "^1^:^5"), ("P1", "^1^:^1")
 
@@ -194,3 +195,28 @@ def test_the_range_and_the_factor_are_the_sites(make_ward):
     ward = make_ward("[models.dilution]\nrange_top = 10\nfactors = [4]\non_board = [4]\nminutes = [40, 55]")
     ward.feed(6, troponin(1, 22), order(6))
     assert ward.instructions == [("P1", "^1^:^4")]
+
+
+@pytest.mark.parametrize(
+    ("hours", "value", "status", "expected"),
+    [(6.1, 0.3, "F", [UNDILUTED]), (6.1, 0.3, "P", [UNDILUTED]), (6.1, 120, "F", []), (7, 0.3, "F", [])],
+)
+def test_a_lower_result_that_comes_before_the_deadline_takes_the_instruction_back(ward, hours, value, status, expected):
+    ward.feed(6, troponin(1, 90), order(6))
+    ward.feed(hours, troponin(hours, value, status=status, drawn=4))
+    assert ward.instructions == [DILUTE, *expected]
+
+
+def test_a_new_patients_identifier_keeps_its_type(ward):
+    ward.feed(6, troponin(1, 90), order(6))
+    assert str(validated(*ward.lis.letters).segment("PID")[3]) == "1001^^^GENHOSP^MR"
+
+
+@pytest.mark.parametrize(
+    ("value", "outcome"),
+    [(40, (True, 1, True)), (">200", (True, 5, True)), (80, (True, 2, False)), ("<0.4", (False, 0.01, False))],
+)
+def test_a_result_on_a_limit_is_learned_as_a_bound(ward, value, outcome):
+    ward.feed(7, order(6), troponin(7, value, filler="F1"))
+    (placed,) = ward.facts("order")
+    assert ward.site.models["dilution"].label(ward.timeline(), Occasion(placed, 0, 0)) == outcome

@@ -153,7 +153,9 @@ class Reviewer:
                 # An order's decision sees only what came before the order, unless some of that is put right.
                 if not model.is_scheduled and not _was_revised(history, timeline, before):
                     return None
-            elif not self._has_changed(history, timeline, before):
+            elif not self._has_changed(history, timeline, before) and not self._is_overtaken(
+                history, timeline, occasion, before
+            ):
                 return None
         result, features = score(model, self._bundle, timeline, occasion)
         if self._silent and not isinstance(result, NotScored):
@@ -162,13 +164,25 @@ class Reviewer:
             return None
         return self._record(timeline, occasion, before, result, features.arrays if features else {})
 
-    def _has_changed(self, history: History, timeline: Timeline, before: Decision) -> bool:
-        """Whether the patient, or any fact that the decision rested on, is now other than it was."""
+    def _basis_of(self, history: History, before: Decision) -> set[tuple[object, ...]] | None:
         then = history.timeline(AsOf(before.decided_at, before.seq))
         features = self._model.features(then, Occasion(before.anchor, before.due_at, before.expires_at))
-        if not isinstance(features, Features) or before.person.name != timeline.person.name:
+        return set(map(_substance, features.basis)) if isinstance(features, Features) else None
+
+    def _has_changed(self, history: History, timeline: Timeline, before: Decision) -> bool:
+        """Whether the patient, or any fact that the decision rested on, is now other than it was."""
+        basis = self._basis_of(history, before)
+        if basis is None or before.person.name != timeline.person.name:
             return True
-        return not set(map(_substance, features.basis)) <= set(map(_substance, timeline.facts))
+        return not basis <= set(map(_substance, timeline.facts))
+
+    def _is_overtaken(self, history: History, timeline: Timeline, occasion: Occasion, before: Decision) -> bool:
+        """Whether a result that came after an instruction, and before its deadline, speaks against diluting."""
+        if instruction(before.result)[0] == 1 or timeline.now >= before.expires_at:
+            return False
+        result, features = score(self._model, self._bundle, timeline, occasion)
+        is_news = features is None or set(map(_substance, features.basis)) != self._basis_of(history, before)
+        return is_news and instruction(result)[0] == 1
 
     def _record(
         self, timeline: Timeline, occasion: Occasion, before: Decision | None, result: Result, arrays: Arrays

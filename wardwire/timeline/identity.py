@@ -124,6 +124,11 @@ class Register:
             for alias in self.relatives(link.to):
                 self._people.pop(alias, None)
 
+    def note(self, identifier: Identifier) -> None:
+        self.identifiers[identifier.alias] = identifier
+        for alias in self.relatives(identifier.alias):
+            self._people.pop(alias, None)
+
     def links_at(self, alias: Alias) -> Sequence[Link]:
         return self._links.get(alias, ())
 

@@ -162,7 +162,7 @@ class _Clerk:
         if known is not None:
             identifier = Identifier(known.alias, known.type or identifier.type, known.issuer or identifier.issuer)
         if identifier != known:
-            self._register.identifiers[identifier.alias] = identifier
+            self._register.note(identifier)
             self._new.append(identifier)
 
     def _link_once(self, kind: Literal["same", "mention", "disputed"], alias: Alias, to: Alias) -> None:

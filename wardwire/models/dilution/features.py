@@ -25,13 +25,17 @@ _LOWEST_RATIO = 1e-4
 _MOST_PROJECTED = math.log(10)
 
 
+def is_lower_bound(result: Fact, range_top: float, factors: Sequence[int]) -> bool:
+    """A result that sits exactly on a limit has usually lost its ">" on the way."""
+    return result.comparator in (">", ">=") or any(result.value == range_top * factor for factor in (1, *factors))
+
+
 def trend(results: Sequence[Fact], range_top: float, factors: Sequence[int], now: Instant) -> dict[str, float]:
     """Results are logarithms of their ratio to the top of the range, and hours are log(1 + hours)."""
     levels = [math.log(max((result.value or 0) / range_top, _LOWEST_RATIO)) for result in results]
     hours = [max(now - (result.observed_at or now), 0) / HOUR for result in results]
     last = results[-1]
-    # A result that sits exactly on a limit has usually lost its ">" on the way.
-    is_bound = last.comparator in (">", ">=") or any(last.value == range_top * factor for factor in (1, *factors))
+    is_bound = is_lower_bound(last, range_top, factors)
     found = {
         "last_result": levels[-1],
         "hours_since": math.log1p(hours[-1]),

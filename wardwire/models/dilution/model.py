@@ -240,9 +240,11 @@ class SampleDilution(Model):
         result = max(results, key=lambda it: (it.comparator is None, it.known_at), default=None)
         if result is None or result.value is None:
             return None
-        ratio = result.value / self.assay_for(occasion.anchor)[1].range_top
-        ratio = min(ratio, 0.99) if result.comparator in _BELOW else ratio
-        return Outcome(ratio >= 1, ratio, is_lower_bound=result.comparator in _ABOVE)
+        assay = self.assay_for(occasion.anchor)[1]
+        ratio = result.value / assay.range_top
+        if result.comparator in _BELOW:
+            return Outcome(False, min(ratio, 0.99))
+        return Outcome(ratio >= 1, ratio, features.is_lower_bound(result, assay.range_top, assay.factors))
 
     def baseline(self, arrays: Arrays) -> float:
         return float(arrays["inputs"][0])
