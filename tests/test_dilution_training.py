@@ -126,6 +126,14 @@ def test_another_analyte_is_a_matter_of_settings(make_ward):
     run("lab", "verify", "--model", "hcg", "--site", ward.folder)
 
 
+def test_a_result_is_explained_under_the_settings_that_it_was_made_with(make_ward, monkeypatch):
+    ward = make_ward("[models.dilution]\nrange_top = 40\nvalid_from = { 5 = 10 }")
+    ward.feed(6, troponin(1, 90), order(6))
+    monkeypatch.setenv("WARDWIRE_MODELS__DILUTION__RANGE_TOP", "400")
+    (account,) = json_lines(run("explain", ward.decisions()[0].id, "--json", "--site", ward.folder))
+    assert (account["reproduced"], account["settings"]) == (True, {"range_top": 40, "valid_from": {"5": 10}})
+
+
 def test_troponins_defaults_are_not_used_for_another_analyte(make_ward):
     with pytest.raises(SiteError, match="for hcg, set factors, minutes, on_board, range_low, range_top"):
         make_ward('[models.hcg]\nuse = "dilution"\nanalyte = "hcg"')

@@ -125,7 +125,7 @@ def test_stop_drops_what_is_waiting_and_scores_no_more(ward):
 def test_explain_says_why_a_patient_has_no_result(ward):
     ward.feed(1, adt("A01", 0))
     assert [it["why_no_score"] for it in explaining.explain_patient(ward.site, "1001")] == [
-        "no troponin I order is known",
+        "no recent troponin I order is open",
         "no colorectal resection is known",
     ]
 

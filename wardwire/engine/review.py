@@ -212,7 +212,7 @@ class Reviewer:
             seq=timeline.as_of.seq,
             map_version=self._map_version,
             bundle=self._bundle.id if self._bundle else "",
-            settings=model.settings.model_dump(mode="json", exclude_defaults=True),
+            settings=model.settings.model_dump(mode="json", exclude_unset=True),
             result=result,
             amends=before is not None and before.id == decision_id,
             patient_name=(timeline.patient.details.get("name") if timeline.patient else None) or "",

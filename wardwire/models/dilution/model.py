@@ -121,7 +121,7 @@ class SampleDilution(Model):
         ]
 
     def exclusion(self, timeline: Timeline) -> str:
-        return f"no {self.analyte_name} order is {'open' if self._orders(timeline) else 'known'}"
+        return f"no recent {self.analyte_name} order is open"
 
     def features(self, timeline: Timeline, occasion: Occasion) -> Features | NotScored:
         order, settings = occasion.anchor, self.settings
