@@ -1,5 +1,7 @@
 PYTHON ?= python3
 PEER := tests/peers/fhir-server
+# Packages are installed uncompiled, which is quick only if what gets imported is then cached.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint installs starters fuzz
 

@@ -116,7 +116,7 @@ def test_another_analyte_is_a_matter_of_settings(make_ward):
             result(49, obx(round(first * rng.uniform(1.5, 2.5)), HCG, "IU/L"), patient=number, filler=f"F{number}"),
         ]
     assert ward.ingest(*history) == []
-    bundle = run("train", "hcg", "--jobs", 1, "--site", ward.folder).stdout.split()[-1]
+    bundle = run("train", "hcg", "--held-out", 0, "--jobs", 1, "--site", ward.folder).stdout.split()[-1]
     run("models", "promote", "hcg", bundle, "--site", ward.folder)
     for number, prior in (("LOW", 3000), ("HIGH", 9000)):
         ward.feed(

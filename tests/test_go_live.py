@@ -102,7 +102,7 @@ def test_a_backtest_on_two_dask_workers_equals_the_local_one(trained, site):
 
 
 def test_too_few_events_is_insufficient_evidence_and_no_figures(site):
-    done = run("backtest", "dilution", "--until", "2025-02-03", "--out", site / "early", "--site", site, status=1)
+    done = run("backtest", "dilution", "--until", "2025-01-28", "--out", site / "early", "--site", site, status=1)
     assert "insufficient evidence" in done.stdout
     assert json.loads((site / "early" / "report.json").read_text())["metrics"] is None
     assert "not a pass" in run("models", "promote", "dilution", bundle_in(done), "--site", site, status=1).stderr

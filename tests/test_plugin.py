@@ -19,7 +19,7 @@ def test_a_model_in_another_package_is_trained_checked_and_served(tmp_path, monk
     monkeypatch.syspath_prepend(packages)
     rng, history = Random(1), tmp_path / "history.hl7"
     with history.open("wb") as file:
-        for number in range(300):
+        for number in range(1000):
             usual = rng.gauss(3.8, 0.5)
             for day in range(3):
                 value, hours = round(rng.gauss(usual, 0.2), 2), number + 24 * day
