@@ -49,10 +49,7 @@ def backtest(site: Site, model: Model, bundle: Bundle, cohort: Cohort, *, labels
     cases = [case for case in labelled if seen.isdisjoint(case.aliases)]
     attrition.append(step("Not seen in training", cases))
     rows = [as_row(model, bundle, case) for case in cases]
-    counts, threshold = evaluation.events(rows), bundle.manifest.parameters["threshold"]
-    # Figures from a handful of events would be read as evidence, so none are given.
-    is_enough = min(counts["events"], counts["non_events"]) >= model.settings.criteria.min_events
-    metrics = evaluation.headline(rows) if is_enough else None
+    counts, metrics = evaluation.assess(rows, model.settings.criteria)
     verdict, checks = evaluation.judge(counts, metrics, model.settings.criteria)
     followed = [
         it for it in cohort.cases if seen.isdisjoint(it.aliases) and it.decision.decided_at <= cohort.known_through
@@ -71,12 +68,12 @@ def backtest(site: Site, model: Model, bundle: Bundle, cohort: Cohort, *, labels
         "criteria": checks,
         "attrition": [it._asdict() for it in attrition],
         "counts": counts,
-        "threshold": threshold,
+        "threshold": bundle.manifest.parameters["threshold"],
         "baseline": model.baseline_name,
         "metrics": metrics,
         "load": load(followed),
     }
-    if is_enough:
+    if metrics:
         sample = Random(0).sample(range(len(cases)), min(len(cases), _SAMPLE_FOR_IMPORTANCE))
         batch, outcomes = [cases[at].arrays for at in sample], np.array([rows[at].label for at in sample])
         importance = permutation_importance(partial(model.predict, bundle), model.feature_names, batch, outcomes, 0)

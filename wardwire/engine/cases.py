@@ -155,7 +155,7 @@ def _replay_shard(
 
 
 def _case(model: Model, decision: Decision, arrays: Arrays, later: Timeline, labels: Labels | None) -> Case:
-    occasion = Occasion(decision.anchor, decision.due_at, decision.expires_at)
+    occasion = Occasion.of(decision)
     age = later.age_at(decision.decided_at)
     strata = model.strata(occasion) | {
         "Sex": (later.patient.details.get("sex") if later.patient else None) or "unknown",
@@ -174,7 +174,7 @@ def _case(model: Model, decision: Decision, arrays: Arrays, later: Timeline, lab
 
 
 def outcome_of(model: Model, decision: Decision, later: Timeline, labels: Labels | None) -> Outcome | None:
-    occasion = Occasion(decision.anchor, decision.due_at, decision.expires_at)
+    occasion = Occasion.of(decision)
     if all(fact.key != decision.anchor.key for fact in later.facts):
         return None  # it was withdrawn, or was another patient's
     if labels is None:

@@ -41,7 +41,7 @@ def check_model(model: Model, bundle: Bundle, mapper: Mapper, histories: Iterabl
 
 def _check_decision(model: Model, bundle: Bundle, mapper: Mapper, history: History, verdict: Verdict) -> Iterator[str]:
     decision, arrays = verdict.decision, verdict.arrays
-    occasion = Occasion(decision.anchor, decision.due_at, decision.expires_at)
+    occasion = Occasion.of(decision)
     timeline = history.timeline(AsOf(decision.decided_at, decision.seq))
     if decision.result == FAILED:
         yield "`features` and `conclude` must not raise"

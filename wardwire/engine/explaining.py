@@ -40,9 +40,7 @@ def _explain(site: Site, number: int, decision: Decision, logged: Arrays) -> Jso
         patients.load([decision.alias])
         history = Facts().history(connection, patients, decision.alias, mapper, model.inputs, decision.decided_at)
         timeline = history.timeline(AsOf(decision.decided_at, decision.seq))
-        again, features = score(
-            model, bundle, timeline, Occasion(decision.anchor, decision.due_at, decision.expires_at)
-        )
+        again, features = score(model, bundle, timeline, Occasion.of(decision))
         basis = (
             [decision.anchor, *(it for it in features.basis if it.key != decision.anchor.key)]
             if features

@@ -49,9 +49,7 @@ def _check(site: Site, deployment: Deployment, bundle: Bundle, now: Instant) -> 
     inputs = np.array([profiles.latest(case.arrays) for case in with_inputs])
     drift = profiles.drift(bundle.manifest.reference, inputs) if with_inputs else {}
     rows = [as_row(model, bundle, case) for case in matured]
-    counts = evaluation.events(rows)
-    is_enough = min(counts["events"], counts["non_events"]) >= model.settings.criteria.min_events
-    metrics = evaluation.headline(rows) if is_enough else None
+    counts, metrics = evaluation.assess(rows, model.settings.criteria)
     verdict, checks = evaluation.judge(counts, metrics, model.settings.criteria)
 
     alarms = [
@@ -89,7 +87,7 @@ def _cases(connection: Connection, model: Model, bundle: Bundle, since: Instant,
             str(it.person.name),
             it.person.aliases,
             None,
-            model.closes_at(Occasion(it.anchor, it.due_at, it.expires_at)),
+            model.closes_at(Occasion.of(it)),
             {},
         )
         for it, arrays in last.values()

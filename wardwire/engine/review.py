@@ -166,7 +166,7 @@ class Reviewer:
 
     def _basis_of(self, history: History, before: Decision) -> set[tuple[object, ...]] | None:
         then = history.timeline(AsOf(before.decided_at, before.seq))
-        features = self._model.features(then, Occasion(before.anchor, before.due_at, before.expires_at))
+        features = self._model.features(then, Occasion.of(before))
         return set(map(_substance, features.basis)) if isinstance(features, Features) else None
 
     def _has_changed(self, history: History, timeline: Timeline, before: Decision) -> bool:

@@ -46,6 +46,11 @@ def changes(connection: Connection, model: str | None = None) -> list[Change]:
     return [Change(*row) for row in rows if model in (None, row.model)]
 
 
+def latest_changes(connection: Connection) -> dict[str, Change]:
+    """By model: the change that is in force."""
+    return {change.model: change for change in changes(connection)}
+
+
 def last_change(connection: Connection) -> int:
     return connection.scalar(_LAST_CHANGE) or 0
 
@@ -106,7 +111,7 @@ class Roster:
     def states(self) -> dict[str, Change]:
         """A model that is new to the site gets its starter, which the site then keeps through upgrades."""
         with self._site.database.read() as connection:
-            found = {change.model: change for change in changes(connection)}
+            found = latest_changes(connection)
         for name, model in self._site.models.items():
             if name not in found and model.starter:
                 self.add(starter := Bundle.load(model.starter))

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, func, select
 
-from wardwire.engine.roster import Change, changes
+from wardwire.engine.roster import Change, latest_changes
 from wardwire.engine.site import Site
 from wardwire.engine.store.tables import backlog, feed, finding, outbox, report, tally
 from wardwire.timeline.instants import DAWN, iso
@@ -18,7 +18,7 @@ def status(site: Site) -> dict[str, Any]:
         tallies: dict[str, dict[str, int]] = {family: {} for family in (*_FAMILIES, "resent")}
         for family, name, total in connection.execute(select(tally).where(tally.c.total > 0).order_by(tally.c.name)):
             tallies[family][name] = total
-        states = list({change.model: change for change in changes(connection)}.values())
+        states = list(latest_changes(connection).values())
         pending = outbox.c.state == "pending"
         failing = select(outbox.c.destination, func.max(outbox.c.detail)).where(pending, outbox.c.detail != "")
         return {

@@ -11,7 +11,7 @@ from wardwire.engine.faults import describe
 from wardwire.engine.feeds import Feeds
 from wardwire.engine.filing import Filer
 from wardwire.engine.intake import Arrival, Intake
-from wardwire.engine.roster import Roster, changes, last_change
+from wardwire.engine.roster import Roster, last_change, latest_changes
 from wardwire.engine.scoring import Scoring
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, journal
@@ -115,9 +115,7 @@ class Worker:
         if (version := last_change(connection)) == self._roster_version:
             return
         deployments = []
-        for state in {
-            change.model: change for change in changes(connection) if change.model in self._site.models
-        }.values():
+        for state in (it for it in latest_changes(connection).values() if it.model in self._site.models):
             try:
                 deployments += self._roster.deploy(state)
             except BundleError as error:  # the feed and the other models must go on

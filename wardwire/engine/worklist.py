@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from wardwire.adapters.analyzers import Work
 from wardwire.engine.instructions import as_work
 from wardwire.engine.intake import Intake
-from wardwire.engine.roster import changes
+from wardwire.engine.roster import latest_changes
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, journal, tubes
 from wardwire.engine.store.facts import Facts
@@ -42,7 +42,7 @@ class Worklist:
             # Two patients with one barcode: running either's orders could put a result on the wrong chart.
             if len(holders) > 1:
                 return []
-            live = {name for name, it in {it.model: it for it in changes(connection)}.items() if it.mode == "live"}
+            live = {name for name, it in latest_changes(connection).items() if it.mode == "live"}
             work: list[Work] = []
             for alias in holders:
                 timeline = self._facts().since(connection, patients, alias, mapper, now - 2 * tubes.KEPT).timeline()

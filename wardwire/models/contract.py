@@ -44,6 +44,10 @@ class Occasion(NamedTuple):
     due_at: Instant
     expires_at: Instant
 
+    @classmethod
+    def of(cls, decision: Decision) -> "Occasion":
+        return cls(decision.anchor, decision.due_at, decision.expires_at)
+
 
 class Features(NamedTuple):
     """In the catalogue's units, with NaN for missing. Means and scales are learned, so they belong to the bundle."""

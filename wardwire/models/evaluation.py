@@ -101,7 +101,7 @@ def subgroups(rows: Sequence[Scored]) -> Json:
 
     def figures(group: list[Scored]) -> Json:
         counts: Json = events(group)
-        if min(counts["events"], counts["non_events"]) < _FEWEST_IN_SUBGROUP:
+        if _fewer(counts) < _FEWEST_IN_SUBGROUP:
             return counts
         patients, probability, label = _columns(group)
         statistics = {"auroc": Ranking(probability, label).auroc, "observed_over_expected": ratio(label, probability)}
@@ -110,9 +110,19 @@ def subgroups(rows: Sequence[Scored]) -> Json:
     return {kind: {name: figures(groups[name]) for name in sorted(groups)} for kind, groups in members.items()}
 
 
+def assess(rows: Sequence[Scored], criteria: Criteria) -> tuple[dict[str, int], Json | None]:
+    """The counts and the headline figures. Figures from a handful of events would be read as evidence, so are None."""
+    counts = events(rows)
+    return counts, headline(rows) if _fewer(counts) >= criteria.min_events else None
+
+
+def _fewer(counts: Mapping[str, int]) -> int:
+    return min(counts["events"], counts["non_events"])
+
+
 def judge(counts: Mapping[str, int], figures: Json | None, criteria: Criteria) -> tuple[str, list[Json]]:
     """The verdict, and each criterion with what was found."""
-    fewer = min(counts["events"], counts["non_events"])
+    fewer = _fewer(counts)
     checks = [
         (
             f"At least {criteria.min_events} episodes with the outcome, and as many without",
