@@ -3,7 +3,7 @@ PEER := tests/peers/fhir-server
 # Packages are installed uncompiled, which is quick only if what gets imported is then cached.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint installs starters fuzz
+.PHONY: demo test lint installs starters fuzz bench
 
 # The demo has an environment of its own, to show that serving needs no torch.
 demo: .venv-demo/installed
@@ -27,6 +27,15 @@ starters: .venv/installed
 fuzz: .venv/installed
 	.venv/bin/python -m tests.fuzzing hl7 600
 	.venv/bin/python -m tests.fuzzing fhir 600
+
+bench: .venv/installed .venv-peers/installed $(PEER)/node_modules/installed
+	.venv/bin/python -m benchmarks.speed
+
+# What benchmarks compare us with. They are not our dependencies.
+.venv-peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

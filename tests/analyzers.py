@@ -151,7 +151,7 @@ class Law(Served):
 
 
 class Astm(Served):
-    CODES = {"1": 1, "2": 5, "3": 10}  # noqa: RUF012
+    CODES = {"1": 1, "2": 5, "3": 10}
 
     def __init__(self, stack, *rest):
         super().__init__(stack, *rest)

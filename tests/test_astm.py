@@ -14,7 +14,8 @@ from wardwire.adapters.analyzers import Analyzer
 from wardwire.adapters.astm import records
 from wardwire.adapters.astm.link import Link, Timers
 from wardwire.adapters.sources import Sources
-from wardwire.engine.config import SiteError, parse_config
+from wardwire.engine.config import parse_config
+from wardwire.engine.connections import SiteError
 from wardwire.engine.status import status
 
 HEADER, END = b"H|\\^&\r", b"L|1|N\r"

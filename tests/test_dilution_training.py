@@ -11,7 +11,7 @@ from scripts.make_starters import examples_from
 from tests.builders import adt, obx, order, result, seg, troponin
 from tests.processes import json_lines, run
 from wardwire.engine import cases, replay, tasks
-from wardwire.engine.config import SiteError
+from wardwire.engine.connections import SiteError
 from wardwire.engine.labels import Labels
 from wardwire.engine.registry import Deployment, make_bundle
 from wardwire.mappings.catalogue import shipped

@@ -13,7 +13,8 @@ from sqlmodel import SQLModel
 from tests.builders import adt, merge, message, observation, obx, order, patient, pid, pulse, result, surgery, troponin
 from wardwire.adapters.outbound import Receipt
 from wardwire.engine import courier, filing, repairs
-from wardwire.engine.config import SiteError, parse_config
+from wardwire.engine.config import parse_config
+from wardwire.engine.connections import SiteError
 from wardwire.engine.registry import check_suits
 from wardwire.engine.site import Site
 from wardwire.engine.store.database import SchemaError

@@ -8,7 +8,7 @@ import pytest
 from tests.builders import adt, at, order, pulse, surgery, troponin
 from wardwire.api import Engine
 from wardwire.engine import explaining, monitoring
-from wardwire.engine.config import SiteError
+from wardwire.engine.connections import SiteError
 from wardwire.engine.roster import Refused, Roster
 from wardwire.engine.service import Service
 from wardwire.models.bundle import MANIFEST, Bundle

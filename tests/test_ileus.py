@@ -1,4 +1,5 @@
 import math
+import re
 
 import httpx
 import numpy as np
@@ -6,14 +7,17 @@ import pytest
 from fhir.resources.R4B.riskassessment import RiskAssessment
 
 from tests.builders import (
+    COLECTOMY,
     adt,
     at,
     coded,
     dtm,
     merge,
+    message,
     observation,
     obx,
     patient,
+    pid,
     pulse,
     resource,
     result,
@@ -94,7 +98,7 @@ def test_a_new_value_or_a_correction_of_something_else_waits_for_the_next_step(w
     operate(ward)
     ward.feed(2, pulse(1), result(2, obx(1, "X^Other^L")))
     ward.wait_until(4)
-    ward.feed(5, pulse(5), result(5, obx(2, "X^Other^L", status="C"), drawn=2), adt("A02", 5, ward="ICU"))
+    ward.feed(5, pulse(5), result(5, obx(2, "X^Other^L", status="C"), drawn=2), adt("A02", 5, ward="4WEST"))
     assert len(ward.decisions()) == 1
 
 
@@ -239,6 +243,87 @@ def test_each_step_holds_the_last_value_of_its_four_hours(ward):
     }
     assert len(column) == 28
     static = dict(zip(features.STATIC_NAMES, arrays["static"], strict=True))
-    assert np.allclose(
-        [static[name] for name in ("age", "surgery_hours", "male", "open_right")], [0.6616, 3, 0, 1], atol=1e-4
+    assert np.allclose([static[name] for name in ("age", "male", "open_right")], [0.6616, 0, 1], atol=1e-4)
+
+
+def booking(hours, ends=0, event="S12", number="B1"):
+    """A three-hour colectomy."""
+    times = seg("TQ1", f1=1, f7=dtm(ends - 3), f8=dtm(ends))
+    return message(f"SIU^{event}", hours, seg("SCH", f2=number), times, pid(), seg("AIS", f1=1, f3=COLECTOMY))
+
+
+def series(arrays, name):
+    """By hours after surgery, where it has a value."""
+    hours, values = 24 * arrays["values"][:, 0], arrays["values"][:, features.COLUMN[name]]
+    return {round(float(hour)): float(value) for hour, value in zip(hours, values, strict=True) if value == value}
+
+
+def test_a_booked_surgery_is_scored_from_its_scheduled_end_until_the_real_one_is_known(ward):
+    ward.feed(-200, booking(-200))
+    ward.feed(-9, pulse(-9))
+    for hours in (-8, -4, 0):
+        ward.wait_until(hours)
+    ward.feed(2, surgery(2, ended=1), pulse(2))
+    ward.wait_until(5)
+    logged = ward.logged()
+    assert [it.due_at for it, _ in logged] == [at(hours) for hours in (-8, -4, 0, 1, 5)]
+    assert len({it.episode for it, _ in logged}) == 1
+    assert ["scheduled end" in it.result.rationale for it, _ in logged] == [True] * 3 + [False] * 2
+    assert [series(arrays, "surgery_hours") for _, arrays in logged[2:]] == [{}, {4: 3}, {4: 3}]
+
+
+@pytest.mark.parametrize("change", [booking(-7, event="S15"), booking(-7, ends=900, event="S13")])
+def test_a_cancelled_or_postponed_surgery_withdraws_the_result(ward, change):
+    ward.feed(-8, pulse(-9), booking(-8))
+    ward.feed(-7, change)
+    run_until(ward, 9, -6)
+    assert [(it["id"], it["status"]) for it in ward.assessments] == [
+        (ward.assessments[0]["id"], it) for it in ("final", "entered-in-error")
+    ]
+
+
+def test_a_second_operation_starts_again_from_zero(ward):
+    operate(ward)
+    ward.feed(49, pulse(49))
+    ward.feed(50.1, surgery(50.1, ended=50), pulse(50.1))
+    ward.wait_until(54)
+    first, second = ward.decisions()[-2:]
+    assert (first.episode != second.episode, second.result.rationale[:21]) == (True, "4 hours after surgery")
+
+
+def test_a_diagnosis_counts_from_when_it_was_posted(ward):
+    operate(ward)
+    run_until(ward, 9)
+    ward.feed(10, adt("A08", 10, seg("DG1", f1=1, f3="K50.90^Crohn^I10C", f5=dtm(-900))))
+    ward.wait_until(12)
+    assert [series(arrays, "ccs:144") for _, arrays in ward.logged()] == [{}, {}, {12: 1}]
+
+
+def test_a_result_gives_its_band_trend_contributors_and_the_age_of_its_data(ward):
+    operate(ward)
+    for hours in range(1, 54, 4):
+        is_ill = hours > 36
+        gut = obx("Absent" if is_ill else "Active", "bowel_sounds^^99WARDWIRE", "", kind="ST")
+        ward.feed(hours, pulse(hours, 125 if is_ill else 72), result(hours, gut, filler=f"N{hours}"))
+        ward.wait_until(hours + 3)
+    well, ill = (it["prediction"][0] for it in (ward.assessments[8], ward.assessments[-1]))
+    assert ill["probabilityDecimal"] > 2 * well["probabilityDecimal"]
+    assert [it["qualitativeRisk"]["coding"][0]["code"] for it in (well, ill)] == ["low", "high"]
+    assert re.search(
+        r"trend is rising: \+.*in points: (heart rate|bowel sounds) \+.*data is 3.0 hours old", ill["rationale"]
     )
+    spread = ill["extension"][0]["valueRange"]
+    assert spread["low"]["value"] < ill["probabilityDecimal"] < spread["high"]["value"]
+
+
+def test_per_message_each_new_input_is_a_new_result_and_a_correction_amends_the_last(make_ward):
+    ward = make_ward("[models.ileus]\nper_message = true")
+    operate(ward)
+    run_until(ward, 4)
+    ward.feed(5, pulse(5, 100))
+    ward.feed(5.5, result(5.5, obx(1, "X^Other^L")))
+    ward.feed(6, pulse(6, 130, "C", drawn=5))
+    ward.wait_until(8)
+    assert said(ward) == [stamp(4), stamp(5), stamp(6), stamp(8)]
+    ids = [it["id"] for it in ward.assessments]
+    assert (len(set(ids)), ids[1], ward.assessments[2]["status"]) == (3, ids[2], "amended")

@@ -12,6 +12,8 @@ from wardwire.models.dilution import training as dilution
 from wardwire.models.dilution.features import as_array
 from wardwire.models.grud import GruD
 from wardwire.models.ileus import training as ileus
+from wardwire.models.ileus.features import SERIES_NAMES
+from wardwire.models.ileus.serving import last_day
 from wardwire.models.sequences import carry_forward
 from wardwire.models.splits import patient_folds
 
@@ -21,7 +23,8 @@ NAN = math.nan
 def test_carry_forward_gives_the_last_value_and_its_age():
     filled = carry_forward(np.array([[NAN], [5], [NAN], [NAN], [7]], np.float32))
     np.testing.assert_array_equal(filled["carried"][:, 0], [NAN, 5, 5, 5, 7])
-    assert filled["age"][:, 0].tolist() == [1, 0, 1, 2, 0]
+    assert filled["mask"][:, 0].tolist() == [0, 1, 0, 0, 1]
+    assert filled["gap"][:, 0].tolist() == [0, 1, 1, 2, 3]
 
 
 def test_the_cell_follows_the_published_equations():
@@ -32,7 +35,8 @@ def test_the_cell_follows_the_published_equations():
         "input_decay_bias": [-0.2],
         "hidden_decay": [0.3],
         "hidden_decay_bias": [0.1],
-        "from_inputs": [0.4, -0.6, 0.9, 0.2, 0.1, -0.3],  # from x, then from the mask: to update, reset, candidate
+        "from_values": [0.4, -0.6, 0.9],  # to update, reset and candidate
+        "from_mask": [0.2, 0.1, -0.3],
         "from_static": [0, 0, 0],
         "bias": [0.05, 0.15, -0.1],
         "to_gates": [0.7, -0.8],
@@ -56,7 +60,7 @@ def test_the_cell_follows_the_published_equations():
         h = (1 - z) * h + z * math.tanh(0.9 * x - 0.3 * m + 1.1 * r * h - 0.1)
         expected.append(sigmoid(2 * h - 0.5))
     filled = carry_forward(np.array([[[12], [NAN], [NAN], [9]]], np.float32))
-    risks = network(*map(torch.from_numpy, filled.values()), torch.zeros(1, 1))
+    risks = network(*map(torch.from_numpy, filled.values()), torch.zeros(1, 1), torch.zeros(1, 1))[0]
     assert risks.flatten().tolist() == pytest.approx(expected, abs=1e-6)
 
 
@@ -69,12 +73,14 @@ def surgeries():
 
 def served_and_trained(bundle, network, **inputs):
     network.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS]))
-    return bundle.run(**inputs), network(**{name: torch.from_numpy(it) for name, it in inputs.items()}).detach().numpy()
+    output = network(**{name: torch.from_numpy(it) for name, it in inputs.items()})
+    return bundle.run(**inputs), (output[0] if isinstance(output, tuple) else output).detach().numpy()
 
 
 def test_the_ileus_starter_serves_what_was_trained(surgeries):
     for example in surgeries[1][::150]:
         inputs = carry_forward(example.arrays["values"][None]) | {"static": example.arrays["static"][None]}
+        inputs["state"] = np.full((1, 192), 0.1, np.float32)
         served, trained = served_and_trained(Bundle.load(STARTERS / "ileus"), ileus.new_network(), **inputs)
         np.testing.assert_allclose(served, trained, atol=1e-5)
 
@@ -107,13 +113,33 @@ def test_training_on_a_small_cohort_gives_a_calibrated_network(surgeries):
     bundle = Bundle(
         Bundle.load(STARTERS / "ileus").files["manifest.json"], model.train(examples, Training(seed=1)).files
     )
-    risks = [
-        bundle.run(**carry_forward(it.arrays["values"][None]), static=it.arrays["static"][None])[:, 0, -1].mean()
-        for it in examples
-    ]
+    risks = model.predict(bundle, [it.arrays for it in examples])
     labels = np.array([example.label for example in examples])
     assert np.mean(risks) == pytest.approx(labels.mean(), abs=0.06)
     assert np.mean(risks, where=labels) > np.mean(risks, where=~labels)
+
+
+def test_a_source_indicator_folds_into_the_bias_exactly():
+    marked, mark = GruD(features=2, statics=3, hidden=4, members=2), torch.tensor([0.0, 1.0])
+    marked.scale_static.fit(torch.rand(20, 3))
+    series = [torch.from_numpy(it) for it in carry_forward(np.array([[[1, NAN], [NAN, 2]]], np.float32)).values()]
+    with_mark = marked.logits(*series, torch.tensor([[0.3, 0, 1]]))[0]
+    torch.testing.assert_close(marked.fold_static(mark).logits(*series, torch.tensor([[0.3]]))[0], with_mark)
+    assert not torch.allclose(marked.fold_static(1 - mark).logits(*series, torch.tensor([[0.3]]))[0], with_mark)
+
+
+def test_the_last_day_run_apart_gives_what_whole_runs_give(surgeries):
+    model, bundle = surgeries[0], Bundle.load(STARTERS / "ileus")
+    arrays = next(it.arrays for it in surgeries[1] if len(it.arrays["values"]) > 12)
+    members, change, parts = last_day(bundle, arrays)
+    without = arrays["values"].copy()
+    without[-6:, SERIES_NAMES.index("heart_rate")] = NAN
+    now, yesterday, other = model.predict(
+        bundle, [arrays | {"values": it} for it in (arrays["values"], arrays["values"][:-6], without)]
+    )
+    assert [members.mean(), change, dict(parts)["heart_rate"]] == pytest.approx(
+        [now, now - yesterday, now - other], abs=1e-6
+    )
 
 
 def test_a_patient_is_in_one_fold_whatever_the_order():

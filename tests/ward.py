@@ -1,6 +1,7 @@
 """The real engine and a real database, in this process, on a clock that the test sets."""
 
 import json
+from collections import defaultdict
 
 import hl7
 from sqlalchemy import select
@@ -33,7 +34,7 @@ class Mailbox:
     def __init__(self):
         self.letters = []
 
-    def send(self, payload):
+    def send(self, payload, *, in_doubt=False):
         self.letters.append(payload)
         return Receipt("accepted")
 
@@ -42,12 +43,15 @@ class Mailbox:
 
 
 class Ward:
-    def __init__(self, folder, settings="", *, is_test=True, maps=None):
-        Site.create(folder, "UTC", is_test=is_test, fhir_url="http://127.0.0.1:1/fhir", lis="127.0.0.1:1").close()
+    def __init__(self, folder, settings="", *, is_test=True, maps=None, database=""):
+        Site.create(
+            folder, "UTC", is_test=is_test, fhir_url="http://127.0.0.1:1/fhir", lis="127.0.0.1:1", database=database
+        ).close()
         for name, text in (maps or {}).items():
             (folder / "maps" / name).write_text(text, "utf-8")
         self.folder, self.clock, self.site = folder, HandClock(), None
-        self.lis, self.ehr = Mailbox(), Mailbox()
+        self.boxes = defaultdict(Mailbox)
+        self.lis, self.ehr = self.boxes["lis"], self.boxes["fhir"]
         self.restart(settings)
 
     def restart(self, more_settings=""):
@@ -55,13 +59,16 @@ class Ward:
         with (self.folder / "wardwire.toml").open("a") as file:
             file.write(f"\n{more_settings}\n")
         self.site = Site.open(self.folder)
-        self.intake, self.worker = Intake(self.site, self.clock), Worker(self.site, self.clock, ["lis", "fhir"])
-        boxes = {"lis": self.lis, "fhir": self.ehr}
-        self.couriers = [Courier(self.site.database, name, box, self.clock) for name, box in boxes.items()]
+        names = ["lis", *self.site.config.routes]
+        self.intake, self.worker = Intake(self.site, self.clock), Worker(self.site, self.clock, names)
+        self.couriers = [Courier(self.site.database, name, self.boxes[name], self.clock) for name in names]
 
     def close(self):
-        if self.site:
-            self.site.close()
+        for part in (self.worker, *self.couriers, self.site) if self.site else ():
+            part.close()
+
+    def sent_to(self, destination):
+        return [json.loads(letter) for letter in self.boxes[destination].letters]
 
     def accept(self, hours, *items, source="fhir", request=""):
         """Journal, as a listener would, without working on it."""
@@ -120,7 +127,7 @@ class Ward:
 
     @property
     def assessments(self):
-        return [json.loads(letter) for letter in self.ehr.letters]
+        return self.sent_to("fhir")
 
     @property
     def instructions(self):

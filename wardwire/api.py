@@ -15,11 +15,11 @@ from wardwire.adapters.files import split_bytes
 from wardwire.adapters.outbound import Receipt
 from wardwire.engine.charts import read_history
 from wardwire.engine.clock import Clock, FeedClock
-from wardwire.engine.config import Config, SiteError
+from wardwire.engine.config import Config
+from wardwire.engine.connections import SiteError
 from wardwire.engine.courier import Courier
 from wardwire.engine.instructions import as_work
 from wardwire.engine.intake import Intake, admit
-from wardwire.engine.service import hold_site
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, journal
 from wardwire.engine.worker import Worker
@@ -27,6 +27,7 @@ from wardwire.engine.worklist import Worklist, work_document
 from wardwire.timeline.documents import fact_document
 from wardwire.timeline.identity import AsOf
 from wardwire.timeline.instants import NEVER, from_datetime, to_datetime
+from wardwire.timeline.results import shown_probability
 
 __all__ = ["Engine", "Outcome", "Result"]
 
@@ -53,7 +54,7 @@ class Outcome:
 
 
 class _Handover:
-    def send(self, payload: bytes) -> Receipt:
+    def send(self, payload: bytes, *, in_doubt: bool = False) -> Receipt:
         return Receipt("accepted", "handed to the caller")
 
     def close(self) -> None:
@@ -90,13 +91,15 @@ class Engine:
             self._site: Site = stack.enter_context(opening)
             if clock != "wall" and not self._site.is_test:
                 raise SiteError("only a test site can run on another clock than the wall's")
-            stack.enter_context(closing(hold_site(self._site)))
+            stack.enter_context(self._site.held(is_exclusive=False))
             self._intake, self._worker = Intake(self._site, ticks), Worker(self._site, ticks, _DESTINATIONS)
             self._clock, self._worklist = ticks, Worklist(self._site)
             self._handed: list[int] = []
             self._couriers = [
                 Courier(self._site.database, it, _Handover(), ticks, self._handed.append) for it in _DESTINATIONS
             ]
+            for close in (self._worker.close, *(courier.close for courier in self._couriers)):
+                stack.callback(close)
             self._stack = stack.pop_all()
         self._lock = threading.Lock()
 
@@ -143,7 +146,7 @@ class Engine:
                 model=it.model,
                 patient=str(it.person.name),
                 decided_at=to_datetime(it.decided_at),
-                probability=getattr(it.result, "probability", None),
+                probability=shown_probability(it.result),
                 dilution=as_work(it).factor if it.is_instruction else None,
                 reason=getattr(it.result, "reason", None),
                 resource=write_resource(it, self._site.letterhead),

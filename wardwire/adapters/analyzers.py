@@ -2,15 +2,14 @@
 
 from typing import Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
+from wardwire.settings import Section
 from wardwire.timeline.facts import Fact
 from wardwire.timeline.identity import Person
 
 
-class Analyzer(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Analyzer(Section):
     protocol: Literal["law", "astm"]
     tests: dict[str, str] = {}  # an order's code to the analyzer's; if empty, it gets every order under its own code
     wait_seconds: float = Field(default=2, ge=0, le=10)  # for a decision, before the tube is run undiluted

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import ValidationError, model_validator
 
 from wardwire.adapters.dates import to_iso
 from wardwire.adapters.files import BROKEN_FILE, Item, open_file
 from wardwire.adapters.rows import DETAILS, STATUSES, Row
+from wardwire.settings import Section
 from wardwire.spreadsheets import Sheet, SheetError, column_name, read_code, read_id, read_sheet
 from wardwire.timeline.facts import Kind
 from wardwire.timeline.numbers import read_number
@@ -26,18 +27,14 @@ _COLUMN = re.compile(r"\{([^{}]+)\}")
 _SEXES = {"f": "female", "female": "female", "m": "male", "male": "male", "o": "other", "other": "other"}
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Lookup(_Section):
+class Lookup(Section):
     """A table in the same folder whose columns are added to each row that has the same `key`."""
 
     file: str
     key: str
 
 
-class Table(_Section):
+class Table(Section):
     file: str  # a name, which may have wildcards
     kind: Kind
     # Each is a text in which {column} stands for a cell. Of several, the first whose cells are all filled is used.
@@ -56,7 +53,7 @@ class Table(_Section):
         return self
 
 
-class ColumnMap(_Section):
+class ColumnMap(Section):
     source: str = "csv"
     date_order: Literal["dmy", "mdy"] | None = None
     decimal_comma: bool | None = None

@@ -16,6 +16,7 @@ from wardwire.timeline.reading import Problem
 Format: TypeAlias = Literal["hl7", "fhir", "astm", "row", "operator"]
 
 LONGEST_MESSAGE = 64 * 1024 * 1024
+_MOST_SEGMENTS, _MOST_PARTS = 100_000, 3_000_000
 _BOM = b"\xef\xbb\xbf"
 _MESSAGE_SUFFIXES = frozenset({".hl7", ".er7", ".json", ".ndjson", ".jsonl"})
 BROKEN_FILE = (OSError, EOFError, zlib.error)
@@ -32,6 +33,17 @@ class Item(NamedTuple):
 
     def place(self, problem: Problem) -> str:
         return f"{self.path} line {self.line + problem.line}" if self.line else self.path
+
+
+def is_too_intricate(kind: Format, raw: bytes) -> Problem | None:
+    """Each part of a message takes far more memory and time than its one byte of delimiter."""
+    if len(raw) < _MOST_SEGMENTS:
+        return None
+    if kind != "fhir" and max(raw.count(b"\r"), raw.count(b"\n")) > _MOST_SEGMENTS:
+        return Problem("size", f"it has more than the limit of {_MOST_SEGMENTS:,} segments")
+    if sum(map(raw.count, b",[{" if kind == "fhir" else {*raw[3:8], *b"|^~&"})) > _MOST_PARTS:
+        return Problem("size", f"it has more than the limit of {_MOST_PARTS:,} fields or elements")
+    return None
 
 
 def open_file(path: Path) -> IO[bytes]:

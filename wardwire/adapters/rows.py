@@ -31,7 +31,20 @@ STATUSES: dict[Kind, tuple[str, ...]] = {
     "procedure": ("completed", "planned", "cancelled", "withdrawn"),
     "appointment": ("booked", "arrived", "completed", "cancelled"),
 }
-DETAILS = ("placer", "filler", "specimen", "location", "class", "route", "sex", "birth_date")
+DETAILS = (
+    "placer",
+    "filler",
+    "specimen",
+    "location",
+    "class",
+    "route",
+    "sex",
+    "birth_date",
+    "race",
+    "ethnicity",
+    "marital_status",
+    "zip",
+)
 
 
 class Row(Struct, omit_defaults=True):

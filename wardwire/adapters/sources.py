@@ -7,9 +7,10 @@ from datetime import UTC, tzinfo
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
 from wardwire.adapters.analyzers import Analyzer
+from wardwire.settings import Section
 
 # The name in MSH-3, and the FHIR tag, by which we know our own output when an engine echoes it.
 APPLICATION = "WARDWIRE"
@@ -26,9 +27,7 @@ def _known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-class Source(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Source(Section):
     timezone: ZoneInfo | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     ack: Literal["auto", "original", "enhanced", "never"] = "auto"

@@ -32,7 +32,8 @@ SourceOption = Annotated[str, typer.Option(metavar="NAME", help="The FHIR server
 ColumnsOption = Annotated[
     Path | None, typer.Option(metavar="MAP", exists=True, dir_okay=False, help="A column map, to read CSV extracts.")
 ]
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="Such as dilution or ileus.")]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="dilution, ileus, respiratory or distress.")]
+DatabaseOption = Annotated[str, typer.Option(metavar="URL", help="PostgreSQL, in place of SQLite; or env:NAME.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -103,7 +103,9 @@ def score(
         mapper, outcomes, lines = scratch.settle_maps(), Counter[str](), []
         for deployment in chosen:
             for history in progress(replay.cohort(scratch, deployment.model, mapper), "patients scored"):
-                for decision, _, is_news, _ in replay.replay(deployment, mapper, replay.Story(history), scratch.secret):
+                for decision, _, is_news, *_ in replay.replay(
+                    deployment, mapper, replay.Story(history), scratch.secret
+                ):
                     result = decision.result
                     outcome = f"not scored, because {result.reason}" if isinstance(result, NotScored) else "decided"
                     outcomes[f"{decision.model}: {outcome}"] += 1
@@ -141,22 +143,33 @@ def send(
     files: Files,
     mllp: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where HL7 goes.")] = "127.0.0.1:2575",
     fhir_url: Annotated[str, typer.Option(metavar="URL", help="Where FHIR goes.")] = "http://127.0.0.1:8080/fhir",
+    token: Annotated[str, typer.Option(metavar="env:NAME|file:PATH", help="Where the token for FHIR is.")] = "",
+    ca: Annotated[Path | None, typer.Option(metavar="PEM", help="Use TLS, and trust this authority.")] = None,
+    certificate: Annotated[
+        Path | None, typer.Option(metavar="PEM", help="Use TLS, with this certificate and key.")
+    ] = None,
 ) -> None:
     """Send files to an MLLP listener or a FHIR endpoint, a message at a time, and report each refusal."""
     from collections import Counter
     from contextlib import closing
 
+    from wardwire.adapters.fhir.access import Credentials
     from wardwire.adapters.sending import Sender
-    from wardwire.engine.config import check_url, split_address
+    from wardwire.engine.connections import Tls, check_url, read_secret, split_address
 
+    if token and not token.startswith(("env:", "file:")):
+        fail("--token names the place of the token, as env:NAME or file:PATH", WRONG_CALL)
+    tls = Tls(certificate=certificate, ca=ca).context(Path()) if ca or certificate else None
     try:
-        sender = Sender(split_address(mllp), check_url(fhir_url))
+        sender = Sender(
+            split_address(mllp), check_url(fhir_url), Credentials(token and read_secret(token, Path()), tls=tls)
+        )
     except ValueError as error:
         fail(str(error), WRONG_CALL)
     counts = Counter[str]()
     with closing(sender):
         for item in progress(Input(files), "sent"):
-            outcome, detail = ("refused", str(item.problem)) if item.problem else sender.send(item.format, item.raw)
+            outcome, detail = ("refused", str(item.problem)) if item.problem else sender.send(item.format, item.raw)[:2]
             counts[outcome] += 1
             if outcome != "accepted":
                 say(f"{item.path} line {item.line}: {detail}")

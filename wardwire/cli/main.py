@@ -2,19 +2,45 @@
 
 import io
 import logging
+import os
 import sys
 from typing import Annotated
 
 import typer
 
 from wardwire import __version__
-from wardwire.cli import files, lab, learning, maps, models, repairs, simulation, sites
+from wardwire.cli import (
+    checks,
+    demo,
+    explaining,
+    files,
+    lab,
+    learning,
+    maps,
+    models,
+    operations,
+    repairs,
+    simulation,
+    sites,
+)
 from wardwire.cli.common import REFUSED, WRONG_CALL, say
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for commands in (simulation.app, sites.app, files.app, learning.app):
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for commands in (
+    demo.app,
+    simulation.app,
+    sites.app,
+    files.app,
+    learning.app,
+    explaining.app,
+    checks.app,
+    operations.app,
+):
     app.add_typer(commands)
 app.add_typer(models.app, name="models")
+app.add_typer(checks.fhir, name="fhir")
+app.add_typer(operations.tokens, name="tokens")
+app.add_typer(operations.outbox, name="outbox")
 app.add_typer(lab.app, name="lab")
 app.add_typer(maps.app, name="maps")
 app.add_typer(repairs.quarantine, name="quarantine")
@@ -38,8 +64,9 @@ def _explain(error: Exception) -> tuple[str, int] | None:
     """The message and exit status for a fault that is the user's to mend."""
     from sqlalchemy.exc import DatabaseError
 
+    from wardwire.adapters.fhir.access import ServerError
     from wardwire.engine.charts import NotFound
-    from wardwire.engine.config import SiteError
+    from wardwire.engine.connections import SiteError
     from wardwire.engine.roster import Refused
     from wardwire.engine.store.database import SchemaError
     from wardwire.mappings.sitemaps import MapError
@@ -51,6 +78,8 @@ def _explain(error: Exception) -> tuple[str, int] | None:
         return str(error), WRONG_CALL
     if isinstance(error, MapError | BundleError | NotFound | Refused | TrainingError):
         return str(error), REFUSED
+    if isinstance(error, ServerError):
+        return f"the FHIR server: {error}", REFUSED
     if isinstance(error, DatabaseError):
         return f"the site's database: {error.orig}", REFUSED
     if isinstance(error, OSError):
@@ -59,6 +88,7 @@ def _explain(error: Exception) -> tuple[str, int] | None:
 
 
 def main() -> None:
+    os.umask(0o077)  # nearly all that we write holds patient data
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

@@ -128,7 +128,7 @@ def _brief(result: "Result") -> str:
     from wardwire.timeline.results import Dilution, Rerun, Risk
 
     if isinstance(result, Risk):
-        return f"{100 * result.probability:.2f}%"
+        return f"{100 * result.probability:.2f}%" if result.is_calibrated else result.band
     return f"1:{result.factor}" if isinstance(result, Dilution | Rerun) else f"not scored: {result.reason}"
 
 

@@ -10,7 +10,7 @@ from wardwire.cli import common
 from wardwire.cli.common import REFUSED, WRONG_CALL, JsonOption, SiteOption, fail, say
 
 quarantine = typer.Typer(help="List and reprocess what was refused or held.", no_args_is_help=True)
-patients = typer.Typer(help="Merge two records of one patient, or undo a merge.", no_args_is_help=True)
+patients = typer.Typer(help="Merge records, undo a merge, record an opt-out, or purge a patient.", no_args_is_help=True)
 
 Entries = Annotated[
     list[int] | None, typer.Argument(metavar="ENTRY...", min=1, max=2**62, help="From `quarantine list`.")
@@ -48,12 +48,15 @@ def list_held(
 @quarantine.command()
 def show(entry: Annotated[int, typer.Argument(min=1, max=2**62)], site: SiteOption = Path()) -> None:
     """Print a journal entry as it came, to be mended and sent again."""
+    from wardwire.engine.charts import patients_of
     from wardwire.engine.store import journal
 
-    with common.open_site(site) as opened, opened.database.read() as connection:
-        found = journal.fetch(connection, [entry])
-    if not found:
-        fail(f"there is no entry {entry}", REFUSED)
+    with common.open_site(site) as opened:
+        with opened.database.read() as connection:
+            found, about = journal.fetch(connection, [entry]), patients_of(opened, connection, [entry])
+        opened.audit("read message", *about[entry], detail=f"entry {entry}")
+    if not found or not found[0].raw:
+        fail(f"there is no entry {entry}, or it has been erased", REFUSED)
     if sys.stdout.isatty():
         print(*(common.printable(line.decode("utf-8", "replace")) for line in found[0].raw.splitlines()), sep="\n")
     else:
@@ -114,3 +117,32 @@ def unmerge(retired: str, survivor: str, site: SiteOption = Path()) -> None:
     with common.open_site(site) as opened:
         repairs.relink(opened, retired, survivor, undo=True)
     print(f"{retired} and {survivor} are two patients again")
+
+
+@patients.command("opt-out")
+def opt_out(
+    patient: str,
+    undo: Annotated[bool, typer.Option("--undo", help="They no longer decline.")] = False,
+    site: SiteOption = Path(),
+) -> None:
+    """Record that a patient declines the distress pre-screen. A current result is withdrawn."""
+    from wardwire.engine import repairs
+
+    with common.open_site(site) as opened:
+        repairs.opt_out(opened, patient, undo=undo)
+    print(f"{patient} has {'no longer ' if undo else ''}opted out")
+
+
+@patients.command()
+def purge(
+    patient: str,
+    yes: Annotated[bool, typer.Option("--yes", help="It cannot be undone.")] = False,
+    site: SiteOption = Path(),
+) -> None:
+    """Erase a patient's messages, facts and results, with those of every record that was ever joined to theirs."""
+    from wardwire.engine import retention
+
+    if not yes:
+        fail("a purge cannot be undone; give --yes", WRONG_CALL)
+    with common.open_site(site) as opened:
+        print(f"{patient} is purged, with {retention.purge(opened, patient):,} messages")

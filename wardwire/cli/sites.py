@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 import typer
 
 from wardwire.cli import common
-from wardwire.cli.common import JsonOption, SiteOption, say
+from wardwire.cli.common import JsonOption, SiteOption
 
 if TYPE_CHECKING:
     from wardwire.timeline.facts import Fact
@@ -34,12 +34,15 @@ def init(
     test: Annotated[bool, typer.Option("--test", help="Starter models are live, and test messages are taken.")] = False,
     fhir_url: Annotated[str | None, typer.Option(metavar="URL", help="Where RiskAssessments go.")] = None,
     lis: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where dilution instructions go.")] = None,
+    database: common.DatabaseOption = "",
 ) -> None:
     """Make a new site. Whether it is for tests or for production cannot be changed later."""
     from wardwire.engine.roster import Roster
     from wardwire.engine.site import Site
 
-    with closing(Site.create(folder, timezone.key, is_test=test, fhir_url=fhir_url, lis=lis)) as site:
+    with closing(
+        Site.create(folder, timezone.key, is_test=test, fhir_url=fhir_url, lis=lis, database=database)
+    ) as site:
         Roster(site).states()
     kind = "a test site: its starter models are live" if test else "a production site: its models run in shadow"
     print(f"{folder} is {kind}. Start it with: wardwire serve --site {folder}")
@@ -55,14 +58,16 @@ def serve(
     ] = ClockChoice.WALL,
 ) -> None:
     """Listen, score and write back, until stopped."""
+    import gc
     import signal
     import threading
 
+    from wardwire.cli.logs import start_log
     from wardwire.engine.clock import Clock, FeedClock
     from wardwire.engine.service import Service
     from wardwire.web.server import Ports, serving
 
-    stopping = threading.Event()
+    log, stopping = start_log(), threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
     with common.open_site(site) as opened:
@@ -73,10 +78,14 @@ def serve(
         )
         service = Service(opened, FeedClock() if clock == ClockChoice.MESSAGES else Clock())
         with serving(service, ports) as ports:
-            say(", ".join(f"{it.model.name} is {it.mode}" for it in service.worker.deployments if not it.track))
+            log.info(", ".join(f"{it.model.name} is {it.mode}" for it in service.worker.deployments if not it.track))
             for name, port in ports.astm.items():
-                say(f"listening: ASTM for {name} on {listen.host}:{port}")
-            say(f"listening: MLLP on {listen.host}:{ports.mllp}, FHIR on http://{listen.host}:{ports.http}/fhir")
+                log.info("listening: ASTM for %s on %s:%d", name, listen.host, port)
+            url = f"http{'s' if listen.http_tls else ''}://{listen.host}:{ports.http}"
+            log.info(
+                "listening: MLLP on %s:%d, FHIR on %s/fhir and the console on %s", listen.host, ports.mllp, url, url
+            )
+            gc.freeze()  # what has been loaded is here to stay, and need not be looked through again and again
             while not stopping.wait(0.5):
                 pass
 
@@ -121,6 +130,7 @@ def timeline(
     with common.open_site(site) as opened:
         point = AsOf(common.parse_time(as_of, opened.zone, "--as-of") or NEVER)
         history = read_history(opened, patient)
+        opened.audit("read timeline", history.register.person(history.alias).name)
     view = history.timeline(point)
     facts = [it for fact in history.known(point) for it in history.mapping(fact)] if versions else view.facts
     if as_json:

@@ -1,5 +1,6 @@
 """Whether a decision is an alert, and whether the receiver is to hear of it."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ class Verdict(NamedTuple):
     arrays: Arrays
     is_news: bool  # whether the receiver is to hear of it
     is_retraction: bool = False  # it puts right something that was said, so it goes whatever the mode or the time
+    entries: Collection[int] = ()  # of the journal, that it rests on
+    displaces: Decision | None = None  # what it takes off another patient's chart
 
 
 def instruction(result: Result) -> tuple[int, int | None]:

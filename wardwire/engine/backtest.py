@@ -54,6 +54,9 @@ def backtest(site: Site, model: Model, bundle: Bundle, cohort: Cohort, *, labels
     followed = [
         it for it in cohort.cases if seen.isdisjoint(it.aliases) and it.decision.decided_at <= cohort.known_through
     ]
+    tables_of_model = model.tables(
+        bundle, [it.example() for it in cases] if metrics else [], [it.decision for it in followed]
+    )
     report = {
         "model": model.name,
         "outcome": model.outcome.display,
@@ -72,11 +75,14 @@ def backtest(site: Site, model: Model, bundle: Bundle, cohort: Cohort, *, labels
         "baseline": model.baseline_name,
         "metrics": metrics,
         "load": load(followed),
+        "tables": [it._asdict() for it in tables_of_model],
     }
     if metrics:
         sample = Random(0).sample(range(len(cases)), min(len(cases), _SAMPLE_FOR_IMPORTANCE))
-        batch, outcomes = [cases[at].arrays for at in sample], np.array([rows[at].label for at in sample])
-        importance = permutation_importance(partial(model.predict, bundle), model.feature_names, batch, outcomes, 0)
+        batch, outcomes = [dict(cases[at].arrays) for at in sample], np.array([rows[at].label for at in sample])
+        importance = permutation_importance(
+            partial(model.predict, bundle), model.feature_names, batch, outcomes, model.main_inputs(bundle)
+        )
         report |= {"curves": evaluation.curves(rows), "subgroups": evaluation.subgroups(rows), "importance": importance}
     return report, cases
 

@@ -3,17 +3,18 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from joblib import Parallel, delayed, parallel_config
 from sqlalchemy import select
 
 from wardwire.engine.clock import wall_time
-from wardwire.engine.config import SiteError
+from wardwire.engine.connections import SiteError
 from wardwire.engine.labels import Labels
 from wardwire.engine.registry import Deployment
 from wardwire.engine.replay import Story, replay
+from wardwire.engine.review import Reviewer
 from wardwire.engine.site import Site
 from wardwire.engine.store import tables
 from wardwire.engine.store.database import chunks
@@ -41,9 +42,12 @@ class Case(NamedTuple):
     def is_scored(self) -> bool:
         return not isinstance(self.decision.result, NotScored)
 
-    def example(self) -> Example:
+    def example(self, source: str = "") -> Example:
         assert self.outcome is not None
-        return Example(self.patient, self.decision.episode, self.decision.decided_at, self.arrays, *self.outcome)
+        patient = f"{source}|{self.patient}" if source else self.patient
+        return Example(
+            patient, self.decision.episode, self.decision.decided_at, self.arrays, *self.outcome, self.strata, source
+        )
 
 
 class Step(NamedTuple):
@@ -52,7 +56,7 @@ class Step(NamedTuple):
     text: str
     patients: int
     decisions: int | None = None
-    left_out: dict[str, int] = {}  # noqa: RUF012 (never changed)
+    left_out: dict[str, int] = {}
 
 
 def step(text: str, cases: list[Case], left_out: Iterable[str] = ()) -> Step:
@@ -135,29 +139,47 @@ def _replay_shard(
 ) -> Cohort:
     cohort, model = Cohort(patients=len(histories)), deployment.model
     for history in histories:
-        story = Story(history)
         # What has no date is known from the day of its import, which says nothing of how far the data reaches.
         dated = (fact.known_at for fact in history.versions if "known_at_import" not in fact.flags)
-        cohort.known_through = max([cohort.known_through, *(min(time, until) for time in dated)])
-        # One case for each occasion: its first decision that had a score, since that is the one that was acted on.
-        first: dict[tuple[str, Instant], tuple[Decision, Arrays]] = {}
-        for decision, arrays, *_ in replay(deployment, mapper, story, secret):
-            earlier = first.get(key := (decision.episode, decision.due_at))
-            if not isinstance(decision.result, Withdrawn) and (not earlier or (arrays and not earlier[1])):
-                first[key] = decision, arrays
-        endings = {
-            it: story.of(it).timeline(AsOf(until)) for it in {history.alias, *(it.alias for it, _ in first.values())}
-        }
-        cohort.cases += [_case(model, *found, endings[found[0].alias], labels) for found in first.values()]
+        cohort.known_through = max([cohort.known_through, min(max(dated, default=DAWN), until)])
+        ending = history.timeline(AsOf(until))
+        first = _in_hindsight(deployment, mapper, history, ending, secret)
+        if first is None:
+            first = _replayed(deployment, mapper, history, secret)
+        endings = {history.alias: ending}
+        for decision, arrays in first:
+            if decision.alias not in endings:
+                endings[decision.alias] = replace(history, alias=decision.alias).timeline(AsOf(until))
+            cohort.cases.append(_case(model, decision, arrays, endings[decision.alias], labels))
         if not first:
-            cohort.excluded[model.exclusion(endings[history.alias])] += 1
+            cohort.excluded[model.exclusion(ending)] += 1
     return cohort
+
+
+def _replayed(deployment: Deployment, mapper: Mapper, history: History, secret: bytes) -> list[tuple[Decision, Arrays]]:
+    """For each occasion, its first decision that had a score, since that is the one that was acted on."""
+    first: dict[tuple[str, Instant], tuple[Decision, Arrays]] = {}
+    for decision, arrays, *_ in replay(deployment, mapper, Story(history), secret):
+        earlier = first.get(key := (decision.episode, decision.due_at))
+        if not isinstance(decision.result, Withdrawn) and (not earlier or (arrays and not earlier[1])):
+            first[key] = decision, arrays
+    return list(first.values())
+
+
+def _in_hindsight(
+    deployment: Deployment, mapper: Mapper, history: History, ending: Timeline, secret: bytes
+) -> list[tuple[Decision, Arrays]] | None:
+    model = deployment.model
+    has_short_cut = deployment.bundle is None and type(model).in_hindsight is not Model.in_hindsight
+    found = model.in_hindsight(ending) if has_short_cut and history.was_never_revised else None
+    reviewer = Reviewer(deployment, secret, mapper.version)
+    return None if found is None else [reviewer.unscored(ending, *it) for it in found]
 
 
 def _case(model: Model, decision: Decision, arrays: Arrays, later: Timeline, labels: Labels | None) -> Case:
     occasion = Occasion.of(decision)
     age = later.age_at(decision.decided_at)
-    strata = model.strata(occasion) | {
+    strata = model.strata(later, occasion) | {
         "Sex": (later.patient.details.get("sex") if later.patient else None) or "unknown",
         "Age": "unknown" if age is None else "49 or less" if age < 50 else "50 to 69" if age < 70 else "70 or more",
     }
@@ -175,7 +197,7 @@ def _case(model: Model, decision: Decision, arrays: Arrays, later: Timeline, lab
 
 def outcome_of(model: Model, decision: Decision, later: Timeline, labels: Labels | None) -> Outcome | None:
     occasion = Occasion.of(decision)
-    if all(fact.key != decision.anchor.key for fact in later.facts):
+    if decision.anchor.key not in later.remember("keys", lambda: {fact.key for fact in later.facts}):
         return None  # it was withdrawn, or was another patient's
     if labels is None:
         return model.label(later, occasion)

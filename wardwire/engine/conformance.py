@@ -64,12 +64,13 @@ def _check_decision(model: Model, bundle: Bundle, mapper: Mapper, history: Histo
         return score(model, bundle, replace(timeline, facts=facts), occasion)[1] or Features({}, ())
 
     whole = features_from(timeline.facts)
-    given = [fact for fact in timeline.facts if fact.kind in ("patient", "encounter")]
+    given = [fact for fact in timeline.facts if fact.kind in ("patient", "encounter", "appointment")]
     inputs, since = model.inputs, timeline.now - model.inputs.lookback
     declared = {
         id(fact)
         for fact in timeline.facts
         if (names := mapper.meaning(fact.term).names) & inputs.lasting
+        or (inputs.all_diagnoses and fact.kind == "condition")
         or (names & inputs.recent and (fact.observed_at is None or fact.observed_at >= since))
     }
     cited = {id(fact) for fact in timeline.facts if fact.key == decision.anchor.key} | set(map(id, whole.basis))

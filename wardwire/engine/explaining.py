@@ -47,6 +47,7 @@ def _explain(site: Site, number: int, decision: Decision, logged: Arrays) -> Jso
             else [decision.anchor]
         )
         entries = journal.fetch(connection, {fact.entry for fact in basis})
+        is_shadow = decisions.is_shadow(connection, number)
         deliveries = outbox.record_of(connection, number)
     is_the_models = not is_the_engines(decision.result)
     arrays = features.arrays if features else {}
@@ -65,6 +66,7 @@ def _explain(site: Site, number: int, decision: Decision, logged: Arrays) -> Jso
     return summary(decision) | {
         "recomputed": msgspec.to_builtins(again) if is_the_models else None,
         "reproduced": _same(again, decision.result) and same_features if is_the_models else None,
+        "is_shadow": is_shadow,
         "bundle": decision.bundle,
         "map_version": decision.map_version,
         "journal_through": decision.seq,
@@ -103,14 +105,14 @@ def summary(decision: Decision) -> Json:
 
 def explain_patient(site: Site, name: str) -> list[Json]:
     """For each model: the patient's latest results, and if none is current, why not."""
-    states, found = Roster(site).states(), []
+    states, facts, found = Roster(site).states(), Facts(), []
     with site.database.read() as connection:
         patients, mapper, now = site.patients(connection), site.mapper(connection), site.now(connection)
         alias = find_patient(patients, name)
         person = patients.register.person(alias)
         stored = decisions.current(connection, [patients.ids[it] for it in person.aliases], DAWN)
         for model in site.models.values():
-            timeline = Facts().history(connection, patients, alias, mapper, model.inputs, now).timeline(AsOf(now))
+            timeline = facts.history(connection, patients, alias, mapper, model.inputs, now).timeline(AsOf(now))
             results = sorted((it for it in stored if it.model == model.name), key=lambda it: it.decided_at)[-5:]
             current = [it.result for it in results if it.expires_at > now and not it.track]
             mode = states[model.name].mode if model.name in states else "stopped"

@@ -9,8 +9,8 @@ from sqlalchemy import Connection
 
 from wardwire.engine.intake import Arrival
 from wardwire.engine.store import facts as stored
-from wardwire.engine.store import journal, tubes
-from wardwire.engine.store.database import count
+from wardwire.engine.store import journal, strays, tables, tubes
+from wardwire.engine.store.database import count, insert_rows
 from wardwire.engine.store.facts import Facts
 from wardwire.engine.store.journal import Entry
 from wardwire.engine.store.patients import Patients
@@ -38,6 +38,7 @@ class Filed:
     revised: set[str] = field(default_factory=set)  # keys that already had a version
     new_kinds: list[Kind] = field(default_factory=list)  # of the facts that had none
     problems: list[Problem] = field(default_factory=list)
+    about: set[Alias] = field(default_factory=set)
 
 
 class Filer:
@@ -68,9 +69,21 @@ class Filer:
         self.facts.add(connection, [fact for filed in batch for fact in filed.facts], patients.ids)
 
         counts.update(("facts", kind) for filed in batch for kind in filed.new_kinds)
-        counts.update(
-            ("set_aside", reason) for filed in batch for fact in filed.facts if (reason := mapper.why_unmapped(fact))
+        facts = [fact for filed in batch for fact in filed.facts]
+        unmapped = [(fact, reason) for fact in facts if (reason := mapper.why_unmapped(fact))]
+        counts.update(("set_aside", reason) for _, reason in unmapped)
+        orders = (
+            it
+            for it in facts
+            if it.kind == "order" and it.term.domain == "test" and not mapper.meaning(it.term).concept
         )
+        strays.add(connection, self.facts, [*(fact for fact, _ in unmapped), *orders])
+        mentions = {
+            (patients.ids[alias], filed.entry.seq)
+            for filed in batch
+            for alias in filed.about.union([it.alias for it in filed.facts])
+        }
+        insert_rows(connection, tables.mention, ("alias_id", "seq"), sorted(mentions))
         for entry, reading in arrivals:
             if entry.repeats is None and (reading.skipped or reading.notes):
                 counts.update({("skipped", reason): n for reason, n in reading.skipped.items()})
@@ -109,6 +122,7 @@ class Filer:
                 continue
             identifiers += registration.identifiers
             filed.links += registration.links
+            filed.about.add(registration.alias)
             for fact in facts:
                 fact.alias = registration.alias
                 if problem := self._from_the_future(fact, entry, chart):

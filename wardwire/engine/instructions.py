@@ -27,14 +27,18 @@ def as_work(decision: Decision) -> Work:
     return work._replace(factor=result.factor, by_hand=result.by_hand, note=note)
 
 
+def stamp_of(site: Site, decision: Decision) -> hl7.Stamp:
+    """The same after a crash, so that the receiver can tell a resend from a new message."""
+    control_id = hashlib.sha256(f"{decision.id}|{decision.seq}|{decision.result}".encode()).hexdigest()[:20]
+    return hl7.Stamp(control_id, decision.decided_at, site.is_test)
+
+
 def letters(site: Site, decision: Decision, destinations: Collection[str]) -> dict[str, bytes]:
     """By destination. A rerun also goes to the analyzer that reported the result, if we give it its work."""
     work, config, found = as_work(decision), site.config, {}
     if work.is_rerun and work.by_hand:
         return {}  # nothing can run until a person has made the dilution
-    # The same after a crash, so that the receiver can tell a resend from a new instruction.
-    control_id = hashlib.sha256(f"{decision.id}|{decision.seq}|{decision.result}".encode()).hexdigest()[:20]
-    stamp, lis = hl7.Stamp(control_id, decision.decided_at, site.is_test), config.lis or hl7.LisDialect()
+    stamp, lis = stamp_of(site, decision), config.lis or hl7.LisDialect()
     # Placing a cancelled order anew, to undo its dilution, would bring it back.
     if "lis" in destinations and not (isinstance(decision.result, Withdrawn) and lis.change == "cancel_and_new"):
         found["lis"] = hl7.write_instruction(work, lis, stamp)

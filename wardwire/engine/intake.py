@@ -39,12 +39,12 @@ class Intake:
             is_refused=reading.refused,
             is_damaged=item.problem is not None,
             format=item.format,
-            source=reading.source[:_LONGEST_NAME],
+            source=_name(reading.source),
             # Left out where it can be, so that a resource is the same entry by PUT, by POST or from a file.
-            request=request if reading.needs_request or reading.refused else "",
+            request=request.replace("\0", "") if reading.needs_request or reading.refused else "",
             origin=f"{item.path} line {item.line}" if item.line else item.path,
-            message_type=reading.message_type,
-            control_id=reading.control_id[:_LONGEST_NAME],
+            message_type=_name(reading.message_type),
+            control_id=_name(reading.control_id),
             repeats=None,
             raw=item.raw,
         )
@@ -53,6 +53,11 @@ class Intake:
     def read_again(self, entry: Entry) -> Arrival:
         arrived_at = entry.received_at if entry.is_live else None
         return Arrival(entry, self._reader.read(Item(entry.format, entry.raw), entry.source, entry.request, arrived_at))
+
+
+def _name(text: str) -> str:
+    """PostgreSQL takes no NUL in a text, and one bad entry would fail all that are committed with it."""
+    return text[:_LONGEST_NAME].replace("\0", "")
 
 
 def record(connection: Connection, arrivals: Sequence[Arrival]) -> list[Arrival]:

@@ -10,7 +10,7 @@ from wardwire.models.contract import Outcome
 from wardwire.spreadsheets import SheetError, read_id, read_sheet
 from wardwire.timeline.facts import Alias
 from wardwire.timeline.identity import Person
-from wardwire.timeline.instants import DAY, Instant, When, parse_iso
+from wardwire.timeline.instants import DAY, HOUR, Instant, When, parse_iso
 from wardwire.timeline.results import Decision
 
 _ANSWERS = dict.fromkeys(("1", "1.0", "1,0", "yes", "y", "true"), True) | dict.fromkeys(
@@ -79,7 +79,8 @@ class Labels:
         (label,) = matches
         if label.happened and label.onset:
             # Once it has begun there is nothing left to predict.
-            return None if label.onset.at <= decision.decided_at else Outcome(label.onset.at <= closes_at)
+            hours = (label.onset.at - decision.decided_at) / HOUR
+            return Outcome(label.onset.at <= closes_at, details={"hours_to_onset": hours}) if hours > 0 else None
         return Outcome(label.happened)
 
 

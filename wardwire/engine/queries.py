@@ -16,12 +16,13 @@ from wardwire.adapters.analyzers import Work
 from wardwire.adapters.astm import records as astm
 from wardwire.adapters.astm.link import Link, Timers
 from wardwire.adapters.files import Item
+from wardwire.adapters.gate import Gate
 from wardwire.adapters.hl7v2 import writer as hl7
 from wardwire.adapters.hl7v2.header import decode
 from wardwire.adapters.hl7v2.mllp import MllpClient
 from wardwire.adapters.outbound import Receipt
 from wardwire.engine.clock import wall_time
-from wardwire.engine.config import split_address
+from wardwire.engine.connections import split_address
 from wardwire.engine.faults import describe
 from wardwire.engine.instructions import analyzer_destination
 from wardwire.engine.intake import Arrival
@@ -68,10 +69,14 @@ class Queries:
                     break
         await asyncio.to_thread(self._record, name, work, payload, receipt)
 
-    async def listen_astm(self, name: str, listener: socket.socket) -> asyncio.Server:
+    async def listen_astm(self, name: str, listener: socket.socket, gate: Gate) -> asyncio.Server:
         loop, transport = asyncio.get_running_loop(), self._service.astm[name]
 
         async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            if not gate.enter(writer.transport):
+                writer.transport.abort()
+                return
+
             async def store(raw: bytes, is_whole: bool) -> bool:
                 arrival = self._service.intake.receive(
                     Item("astm", raw, "astm", 0, None if is_whole else _CUT_SHORT), name
@@ -90,8 +95,11 @@ class Queries:
 
             link = Link(reader, writer, store, self._site.config.limits.message_bytes, self._timers)
             transport.connect(partial(_from_thread, send, loop))
-            with suppress(asyncio.CancelledError):  # the service is stopping
-                await link.run()
+            try:
+                with suppress(asyncio.CancelledError):  # the service is stopping
+                    await link.run()
+            finally:
+                gate.leave()
 
         return await asyncio.start_server(converse, sock=listener)
 

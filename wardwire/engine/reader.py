@@ -11,7 +11,7 @@ import msgspec
 from wardwire.adapters import rows
 from wardwire.adapters.astm import records as astm
 from wardwire.adapters.fhir import reader as fhir
-from wardwire.adapters.files import Item
+from wardwire.adapters.files import Item, is_too_intricate
 from wardwire.adapters.hl7v2 import reader as hl7
 from wardwire.adapters.hl7v2.header import peek, sender
 from wardwire.adapters.sources import Sources
@@ -49,8 +49,8 @@ class Reader:
 
     def read(self, item: Item, source: str, request: str = "", arrived_at: Instant | None = None) -> Reading:
         """Never raises. An HL7 message names its own source."""
-        if item.problem:
-            return Reading(sender(peek(item.raw)) if item.format == "hl7" else source).refuse(item.problem)
+        if problem := item.problem or is_too_intricate(item.format, item.raw):
+            return Reading(sender(peek(item.raw)) if item.format == "hl7" else source).refuse(problem)
         try:
             if item.format == "hl7":
                 reading = hl7.read(item.raw, self._sources, arrived_at)

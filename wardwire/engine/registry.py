@@ -8,13 +8,15 @@ from typing import Literal, TypeAlias
 import numpy as np
 from pydantic import ValidationError
 
-from wardwire.engine.config import FILE_NAME, Config, SiteError, faults
+from wardwire.engine.config import FILE_NAME, Config, faults
+from wardwire.engine.connections import SiteError
 from wardwire.mappings.catalogue import Catalogue
 from wardwire.models import profiles
 from wardwire.models.bundle import Bundle, BundleError, Provenance, Trained
 from wardwire.models.contract import Example, Model
 
 Mode: TypeAlias = Literal["live", "shadow", "stopped"]
+_MOST_PROFILED = 20_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ def installed_models(config: Config) -> dict[str, Model]:
                 f"{FILE_NAME}: models.{name}: no such model; those installed are {', '.join(sorted(types))}"
             )
             continue
+        if "timezone" in types[kind].settings_type.model_fields:
+            settings.setdefault("timezone", config.timezone or "UTC")
         try:
             models[name] = types[kind](name, settings)
         except ValidationError as error:
@@ -63,7 +67,7 @@ def make_bundle(
         "examples": len(examples),
         "events": len({example.episode for example in examples if example.label}),
     }
-    rows = np.stack([profiles.latest(example.arrays) for example in examples])
+    rows = np.stack([profiles.latest(example.arrays) for example in examples[:: 1 + len(examples) // _MOST_PROFILED]])
     return Bundle.of(
         trained,
         model=model.name,

@@ -80,7 +80,7 @@ def rescored(site: Site, new: Mapper) -> list[tuple[Decision, Result]]:
     )
     with site.database.read() as connection:
         patients = site.patients(connection)
-        for decision in decisions.unexpired(connection, site.now(connection)):
+        for decision, _ in decisions.standing_at(connection, None, site.now(connection)):
             if decision.model not in deployments or decision.track or is_the_engines(decision.result):
                 continue
             model, bundle = deployments[decision.model].model, deployments[decision.model].bundle
@@ -114,9 +114,7 @@ def apply(site: Site, maps: SiteMaps, facts: Iterable[tuple[int, Fact]]) -> tupl
     with site.database.read() as connection:
         patients, now = site.patients(connection), site.now(connection)
         for model in (model for model in site.models.values() if model.is_scheduled):
-            for alias_id in found.holders.intersection(
-                store.holders_of(connection, new, (it for _, it in model.triggers))
-            ):
+            for alias_id in found.holders.intersection(store.holders_of(connection, new, model)):
                 patients.load_ids([alias_id])
                 history = store.history(connection, patients, patients.aliases[alias_id], new, model.inputs, now)
                 if (due_at := model.next_due(history.timeline(AsOf(now)))) is not None:

@@ -1,26 +1,27 @@
 """What an operator does when a feed was wrong: reprocess, merge, unmerge, rebuild."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 
 import msgspec
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, delete, func, select, update
 
 from wardwire.adapters.files import Item
 from wardwire.engine.charts import NotFound, find_patient
 from wardwire.engine.clock import Clock, wall_time
-from wardwire.engine.config import SiteError
+from wardwire.engine.connections import SiteError
 from wardwire.engine.filing import Filer
 from wardwire.engine.intake import Arrival, Intake, record
-from wardwire.engine.service import hold_site
+from wardwire.engine.retention import INCOMPLETE
 from wardwire.engine.site import Site
-from wardwire.engine.store import decisions, journal, tables
-from wardwire.engine.store.database import chunks
+from wardwire.engine.store import audit, decisions, journal, tables
+from wardwire.engine.store.database import chunks, get_setting
 from wardwire.engine.store.journal import Entry
 from wardwire.engine.store.patients import Patients
+from wardwire.timeline.facts import Coding, Fact, Term
 from wardwire.timeline.identity import Change, Identifier
 from wardwire.timeline.instants import DAWN
 from wardwire.timeline.reading import Chart, Problem
+from wardwire.timeline.systems import CONCEPTS
 
 _WALL = Clock()
 
@@ -48,6 +49,7 @@ def reprocess(site: Site, seqs: Iterable[int]) -> dict[int, list[Problem]]:
                 entry, repeats=entry.repeats or seq, received_at=wall_time(), is_refused=False
             )
             journal.release(connection, seq)
+            audit.record(connection, "reprocess", detail=f"entry {seq}")
             _file(site, connection, Arrival(again, reading))
             outcome[seq] = journal.findings(connection, is_held=True, seqs=[again.seq]).get(again.seq, [])
     return outcome
@@ -60,6 +62,7 @@ def dismiss(site: Site, seqs: Iterable[int]) -> None:
             if not journal.findings(connection, is_held=True, seqs=[seq]):
                 raise NotFound(f"entry {seq} is not in quarantine")
             journal.release(connection, seq)
+            audit.record(connection, "dismiss from quarantine", detail=f"entry {seq}")
 
 
 def relink(site: Site, retired: str, survivor: str, *, undo: bool, clock: Clock = _WALL) -> None:
@@ -70,12 +73,26 @@ def relink(site: Site, retired: str, survivor: str, *, undo: bool, clock: Clock 
         is_joined = other.alias in patients.register.person(main.alias).aliases
         if is_joined != undo or other == main:
             raise NotFound(f"{retired} and {survivor} are {'already' if is_joined else 'not'} one patient")
+        audit.record(connection, "unmerge" if undo else "merge", other.alias, main.alias)
         chart = Chart([main], changes=[Change("unmerge" if undo else "merge", (other,))])
         patients = _file(
             site, connection, Intake(site, clock).receive(Item("operator", msgspec.json.encode(chart)), "operator")
         )
         if undo and other.alias in patients.register.person(main.alias).aliases:
             raise NotFound(f"{retired} and {survivor} are joined through another record; undo that merge instead")
+
+
+def opt_out(site: Site, name: str, *, undo: bool, clock: Clock = _WALL) -> None:
+    """Record that a patient declines screening, or no longer does."""
+    with site.database.write() as connection:
+        now = site.now(connection) if clock is _WALL else clock.now()
+        term = Term("observation", "operator", (Coding(CONCEPTS, "screening_opt_out"),))
+        answer = Fact(
+            "observation", f"operator|opt out|{clock.now()}", term, "final", now, text="No" if undo else "Yes"
+        )
+        chart = Chart([Identifier(find_patient(site.patients(connection), name))], [answer])
+        audit.record(connection, "undo opt-out" if undo else "opt out", chart.identifiers[0].alias)
+        _file(site, connection, Intake(site, clock).receive(Item("operator", msgspec.json.encode(chart)), "operator"))
 
 
 def _file(site: Site, connection: Connection, arrival: Arrival) -> Patients:
@@ -97,18 +114,36 @@ def rebuild(site: Site) -> Iterator[int]:
     """
     intake, filer = Intake(site), Filer(site.config.limits.future_minutes)
     entries = tables.journal.c
-    with closing(hold_site(site)), site.database.write() as connection:
+    with site.held(), site.database.write() as connection:
         if journal.waiting(connection, 1):
             raise SiteError("there is a backlog; let `wardwire serve` work through it first")
-        for table in (tables.fact, tables.link, tables.referent, tables.waiting, tables.tube):
+        if get_setting(connection, INCOMPLETE):
+            raise SiteError(
+                "messages have been pruned or purged, so a rebuild would lose the facts that came from them"
+            )
+        audit.record(connection, "rebuild")
+        for table in (
+            tables.mention,
+            tables.stray,
+            tables.fact,
+            tables.link,
+            tables.referent,
+            tables.waiting,
+            tables.tube,
+        ):
             connection.execute(delete(table))
         connection.execute(
-            delete(tables.tally).where(tables.tally.c.family.in_(("facts", "set_aside", "skipped", "notes")))
+            delete(tables.tally).where(tables.tally.c.family.in_(("facts", "stray", "set_aside", "skipped", "notes")))
         )
         connection.execute(update(tables.alias).values(is_known=False))
         mapper = site.mapper(connection)
         for seqs in chunks(
-            list(connection.scalars(select(entries.seq).where(~entries.is_refused).order_by(entries.seq))), 500
+            list(
+                connection.scalars(
+                    select(entries.seq).where(~entries.is_refused, func.length(entries.raw) > 0).order_by(entries.seq)
+                )
+            ),
+            500,
         ):
             arrivals = [intake.read_again(entry) for entry in journal.fetch(connection, seqs)]
             filer.file(connection, site.patients(connection), mapper, arrivals)

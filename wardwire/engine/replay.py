@@ -10,6 +10,7 @@ from wardwire.engine.announcing import Verdict
 from wardwire.engine.registry import Deployment
 from wardwire.engine.review import Reviewer, concerns, opens_episode
 from wardwire.engine.site import Site
+from wardwire.engine.store.database import chunks
 from wardwire.engine.store.facts import Facts
 from wardwire.mappings.mapper import Mapper
 from wardwire.models.contract import Model
@@ -19,19 +20,21 @@ from wardwire.timeline.identity import AsOf, Link
 from wardwire.timeline.instants import NEVER, Instant
 from wardwire.timeline.results import Decision
 
+_PATIENTS_AT_ONCE = 50
+
 
 def cohort(site: Site, model: Model, mapper: Mapper, *, whole: bool = False) -> Iterator[History]:
     """Each patient who has anything that can open one of the model's episodes; with its inputs only, or whole."""
     facts, done = Facts(), set[int]()
     with site.database.read() as connection:
-        for alias_id in facts.holders_of(connection, mapper, (name for _, name in model.triggers)):
-            if alias_id not in done:
-                patients = site.patients(connection)
-                patients.load_ids([alias_id])
-                done |= patients.aliases.keys()
-                yield facts.history(
-                    connection, patients, patients.aliases[alias_id], mapper, None if whole else model.inputs
-                )
+        for some in chunks(facts.holders_of(connection, mapper, model), _PATIENTS_AT_ONCE):
+            patients, aliases = site.patients(connection), []
+            patients.load_ids(some)
+            for alias_id in some:
+                if alias_id not in done:
+                    aliases.append(patients.aliases[alias_id])
+                    done.update(patients.relative_ids(aliases[-1]))
+            yield from facts.histories(connection, patients, aliases, mapper, None if whole else model.inputs)
 
 
 class Story:
@@ -56,9 +59,12 @@ class Story:
             for seq in seqs:
                 self.facts[seq].append(versions[-1])
         self.history = History(history.alias, register, versions, history.mapping)
+        self._views: dict[Alias, History] = {}
 
     def of(self, alias: Alias) -> History:
-        return with_fields(self.history, alias=alias)
+        if alias not in self._views:
+            self._views[alias] = with_fields(self.history, alias=alias)
+        return self._views[alias]
 
 
 def replay(deployment: Deployment, mapper: Mapper, story: Story, secret: bytes) -> list[Verdict]:

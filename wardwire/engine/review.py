@@ -1,6 +1,5 @@
 """Comparing the decisions that stand with those that a timeline calls for. Live scoring and replay both use this."""
 
-import hashlib
 import hmac
 import logging
 from collections.abc import Collection, Sequence
@@ -19,13 +18,14 @@ from wardwire.timeline.facts import Fact
 from wardwire.timeline.history import History, Timeline
 from wardwire.timeline.identity import AsOf
 from wardwire.timeline.instants import DAWN, Instant
-from wardwire.timeline.results import Decision, Dilution, NotScored, Rerun, Result, Risk, Withdrawn
+from wardwire.timeline.results import Citation, Decision, Dilution, NotScored, Rerun, Result, Risk, Withdrawn
 
 log = logging.getLogger(__name__)
 
 LATE = NotScored("the order was past its deadline when it arrived")
 FAILED = NotScored("the model failed")
 FAR = NotScored("the inputs are far from those that the model was trained on")
+_MOST_CITED = 12
 _SILENT = "a feed has gone silent: "
 # Training walks the same path as scoring, before there is a bundle to score with.
 _FEATURES_ONLY = Risk(0.0, DAWN)
@@ -37,15 +37,22 @@ class Review(NamedTuple):
 
 
 def opens_episode(model: Model, fact: Fact, mapper: Mapper) -> bool:
-    return any(fact.kind == kind and name in mapper.meaning(fact.term).names for kind, name in model.triggers)
+    return any(
+        fact.kind == kind and (name in mapper.meaning(fact.term).names if name else model.opens(fact))
+        for kind, name in model.triggers
+    )
 
 
 def concerns(model: Model, fact: Fact, mapper: Mapper, is_revision: bool, standing: Collection[Decision]) -> bool:
     """Whether a fact about a patient whom the model is following calls for a look before the next one is due."""
     if is_revision or fact.kind in ("patient", "encounter") or fact.status in ("corrected", "withdrawn", "cancelled"):
         return True
+    if not standing:
+        return False
     names = mapper.meaning(fact.term).names
-    awaits_input = any(it.diluted > 1 or (model.is_scheduled and isinstance(it.result, NotScored)) for it in standing)
+    awaits_input = model.settings.per_message or any(
+        it.diluted > 1 or (model.is_scheduled and isinstance(it.result, NotScored)) for it in standing
+    )
     return bool(names & model.inputs.lasting) or (awaits_input and bool(names & model.inputs.recent))
 
 
@@ -124,7 +131,7 @@ class Reviewer:
     def _reconsider(self, history: History, timeline: Timeline, before: Decision) -> Verdict | None:
         """For an episode that calls for no new score: take its result back, or follow it up."""
         later = replace(before, decided_at=timeline.now, seq=timeline.as_of.seq, amends=True, is_alert=False)
-        if all(fact.key != before.anchor.key for fact in timeline.facts):
+        if all(fact.key != before.anchor.key for fact in timeline.of_kind(before.anchor.kind)):
             gone = Withdrawn(f"the {before.anchor.kind} was cancelled, withdrawn or moved to another patient")
             is_new = not isinstance(before.result, Withdrawn)
             return Verdict(replace(later, result=gone), {}, before.is_told, is_retraction=True) if is_new else None
@@ -147,7 +154,10 @@ class Reviewer:
             if occasion.anchor.seq != timeline.as_of.seq:
                 return None  # it was imported, and an import sends nothing
             if timeline.now >= occasion.expires_at:
-                return self._record(timeline, occasion, before, LATE, {})
+                return self._record(timeline, occasion, before, LATE, None)
+        if before and not is_first and model.is_scheduled and before.expires_at == occasion.expires_at:
+            occasion = self._within_step(history, timeline, occasion, before)
+        occasion = occasion._replace(crossed_at=before.crossed_at if before else None)
         if before and not is_first and (before.due_at == occasion.due_at or not model.is_scheduled):
             if isinstance(before.result, NotScored):
                 # An order's decision sees only what came before the order, unless some of that is put right.
@@ -162,7 +172,17 @@ class Reviewer:
             result = NotScored(_SILENT + ", ".join(self._silent))
         if before and result == before.result and before.due_at == occasion.due_at and isinstance(result, NotScored):
             return None
-        return self._record(timeline, occasion, before, result, features.arrays if features else {})
+        return self._record(timeline, occasion, before, result, features)
+
+    def _within_step(self, history: History, timeline: Timeline, occasion: Occasion, before: Decision) -> Occasion:
+        """Scored per message, a new input makes a new result, and a correction amends the last one."""
+        if not self._model.settings.per_message:
+            return occasion
+        now, then = self._model.features(timeline, occasion), self._basis_of(history, before)
+        is_news = isinstance(now, Features) and then is not None and then < set(map(_substance, now.basis))
+        return occasion._replace(
+            due_at=max(timeline.now, before.due_at + 1) if is_news else max(before.due_at, occasion.due_at)
+        )
 
     def _basis_of(self, history: History, before: Decision) -> set[tuple[object, ...]] | None:
         then = history.timeline(AsOf(before.decided_at, before.seq))
@@ -171,10 +191,10 @@ class Reviewer:
 
     def _has_changed(self, history: History, timeline: Timeline, before: Decision) -> bool:
         """Whether the patient, or any fact that the decision rested on, is now other than it was."""
-        basis = self._basis_of(history, before)
-        if basis is None or before.person.name != timeline.person.name:
+        if before.person.name != timeline.person.name or self._model.is_overtaken(timeline, before):
             return True
-        return not basis <= set(map(_substance, timeline.facts))
+        basis = self._basis_of(history, before)
+        return basis is None or not basis <= set(map(_substance, timeline.facts))
 
     def _is_overtaken(self, history: History, timeline: Timeline, occasion: Occasion, before: Decision) -> bool:
         """Whether a result that came after an instruction, and before its deadline, speaks against diluting."""
@@ -184,16 +204,26 @@ class Reviewer:
         is_news = features is None or set(map(_substance, features.basis)) != self._basis_of(history, before)
         return is_news and instruction(result)[0] == 1
 
+    def unscored(
+        self, timeline: Timeline, occasion: Occasion, at: Instant, features: Features | NotScored
+    ) -> tuple[Decision, Arrays]:
+        """An episode's only decision, for training."""
+        result, arrays = (features, {}) if isinstance(features, NotScored) else (_FEATURES_ONLY, features.arrays)
+        episode, (anchor, due_at, expires_at, _), model = self._episode(occasion.anchor), occasion, self._model
+        about = model.name, model.outcome, anchor, episode, due_at, timeline.person
+        return Decision(
+            episode, *about, at, expires_at, anchor.seq, self._map_version, "", result, model.written_settings
+        ), arrays
+
+    def _episode(self, anchor: Fact) -> str:
+        """From the alias that the anchor was sent with, which no merge changes."""
+        return self._sign(self._model.name, self._deployment.track, anchor.alias.source, str(anchor.alias), anchor.key)
+
     def _record(
-        self, timeline: Timeline, occasion: Occasion, before: Decision | None, result: Result, arrays: Arrays
+        self, timeline: Timeline, occasion: Occasion, before: Decision | None, result: Result, features: Features | None
     ) -> Verdict:
         anchor, model, track = occasion.anchor, self._model, self._deployment.track
-        # From the alias that the anchor was sent with, which no merge changes.
-        episode = (
-            before.episode
-            if before
-            else self._sign(model.name, track, anchor.alias.source, str(anchor.alias), anchor.key)
-        )
+        episode = before.episode if before else self._episode(anchor)
         decision_id = self._sign(episode, str(occasion.due_at) if model.is_scheduled else "")
         is_repeat = before is not None and before.result == result and before.person.name == timeline.person.name
         if before and is_repeat and isinstance(result, NotScored):
@@ -212,15 +242,40 @@ class Reviewer:
             seq=timeline.as_of.seq,
             map_version=self._map_version,
             bundle=self._bundle.id if self._bundle else "",
-            settings=model.settings.model_dump(mode="json", exclude_unset=True),
+            settings=model.written_settings,
             result=result,
             amends=before is not None and before.id == decision_id,
             patient_name=(timeline.patient.details.get("name") if timeline.patient else None) or "",
+            crossed_at=result.crossed_at if isinstance(result, Risk) else occasion.crossed_at,
+            is_sensitive=model.is_sensitive,
+            basis=_citations(features.basis) if features and self._bundle and isinstance(result, Risk) else (),
         )
-        return announce(self._deployment, decision, arrays, before, self._now)
+        verdict = announce(self._deployment, decision, features.arrays if features else {}, before, self._now)
+        is_elsewhere = (
+            before
+            and before.is_told
+            and not before.is_instruction
+            and before.person.name not in timeline.person.aliases
+        )
+        return verdict._replace(
+            entries={fact.entry for fact in features.basis} if features and self._bundle else (),
+            displaces=before if is_elsewhere and before and not isinstance(before.result, Withdrawn) else None,
+        )
 
     def _sign(self, *parts: str) -> str:
-        return hmac.new(self._secret, "\n".join(parts).encode(), hashlib.sha256).hexdigest()[:32]
+        return hmac.digest(self._secret, "\n".join(parts).encode(), "sha256")[:16].hex()
+
+
+def _citations(basis: Sequence[Fact]) -> tuple[Citation, ...]:
+    """The latest of each kind of input."""
+    latest = {fact.concept or fact.term: fact for fact in basis if fact.kind != "patient"}
+    newest = sorted(latest.values(), key=lambda it: it.observed_at or DAWN)[-_MOST_CITED:]
+    return tuple(
+        Citation(
+            it.key if it.is_resource else "", it.term.display or it.term.coding.code, it.observed_at or it.known_at
+        )
+        for it in newest
+    )
 
 
 def _was_revised(history: History, timeline: Timeline, before: Decision) -> bool:
@@ -232,6 +287,6 @@ def _was_revised(history: History, timeline: Timeline, before: Decision) -> bool
 def _substance(fact: Fact) -> tuple[object, ...]:
     """All of a fact that a model can see, without how it got here."""
     if fact.kind == "patient":
-        return fact.details.get("birth_date"), fact.details.get("sex")
+        return tuple(map(fact.details.get, ("birth_date", "sex", "race", "ethnicity", "marital_status", "zip")))
     value = fact.value, fact.comparator, fact.text
     return fact.key, fact.part, fact.concept, fact.groups, fact.status, value, fact.observed_at, fact.ended_at

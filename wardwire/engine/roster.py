@@ -1,8 +1,5 @@
 """Which bundle each model runs at a site, and whether its results are sent. Every change is a row in a log."""
 
-import getpass
-import os
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -13,13 +10,15 @@ from wardwire.engine.charts import NotFound
 from wardwire.engine.clock import wall_time
 from wardwire.engine.registry import Deployment, Mode
 from wardwire.engine.site import Site
-from wardwire.engine.store import outbox, tables
+from wardwire.engine.store import audit, outbox, tables
+from wardwire.engine.store.database import upsert
 from wardwire.mappings.catalogue import shipped
 from wardwire.models.bundle import MANIFEST, Bundle, BundleError
 from wardwire.models.contract import Model
 from wardwire.models.evaluation import PASSED, Json, judge
 from wardwire.timeline.instants import Instant
 
+HUNG = "halt"  # the action of a stop that the service made itself
 _LAST_CHANGE = select(func.max(tables.deployment.c.id))
 
 
@@ -39,16 +38,17 @@ class Change(NamedTuple):
     at: Instant = 0
 
 
-def changes(connection: Connection, model: str | None = None) -> list[Change]:
-    rows = connection.execute(
-        select(*(tables.deployment.c[it] for it in Change._fields)).order_by(tables.deployment.c.id)
-    )
-    return [Change(*row) for row in rows if model in (None, row.model)]
+_CHANGES = select(*(tables.deployment.c[it] for it in Change._fields)).order_by(tables.deployment.c.id)
+_IN_FORCE = _CHANGES.where(tables.deployment.c.id.in_(_LAST_CHANGE.group_by(tables.deployment.c.model)))
+
+
+def changes(connection: Connection, model: str) -> list[Change]:
+    return [Change(*row) for row in connection.execute(_CHANGES.where(tables.deployment.c.model == model))]
 
 
 def latest_changes(connection: Connection) -> dict[str, Change]:
     """By model: the change that is in force."""
-    return {change.model: change for change in changes(connection)}
+    return {row.model: Change(*row) for row in connection.execute(_IN_FORCE)}
 
 
 def last_change(connection: Connection) -> int:
@@ -56,10 +56,8 @@ def last_change(connection: Connection) -> int:
 
 
 def _record(connection: Connection, change: Change) -> Change:
-    account = f"uid {os.getuid()}" if hasattr(os, "getuid") else ""
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        account = getpass.getuser()
-    change = change._replace(account=account, at=wall_time())
+    change = change._replace(account=audit.actor(), at=wall_time())
+    audit.record(connection, f"{change.action} model", detail=f"{change.model} {change.bundle}")
     connection.execute(insert(tables.deployment), change._asdict())
     return change
 
@@ -85,8 +83,22 @@ class Roster:
 
     def stored(self, name: str) -> list[str]:
         """The ids of a model's bundles, oldest first."""
+        self._fetch(name)
         manifests = (self._site.folder / "models" / name).glob(f"*/{MANIFEST}")
         return [path.parent.name for path in sorted(manifests, key=lambda path: path.stat().st_mtime_ns)]
+
+    def _fetch(self, name: str) -> None:
+        """Those that another node has added."""
+        folder, files = self._site.folder / "models" / name, tables.bundle_file.c
+        with self._site.database.read() as connection:
+            for bundle_id in connection.scalars(select(files.bundle).where(files.model == name).distinct()).all():
+                if not (folder / bundle_id / MANIFEST).exists():
+                    found = dict(
+                        connection.execute(
+                            select(files.name, files.content).where(files.model == name, files.bundle == bundle_id)
+                        ).all()
+                    )
+                    Bundle(found.pop(MANIFEST), found).save(folder / bundle_id)
 
     def bundle(self, name: str, bundle_id: str) -> Bundle:
         """By its id, or the start of it. Its files are checked against their hashes."""
@@ -107,6 +119,13 @@ class Roster:
     def add(self, bundle: Bundle) -> None:
         registry.check_suits(self.model(bundle.manifest.model), bundle, shipped())
         bundle.save(self._site.folder / "models" / bundle.manifest.model / bundle.id)
+        about = {"model": bundle.manifest.model, "bundle": bundle.id}
+        with self._site.database.write() as connection:
+            upsert(
+                connection,
+                tables.bundle_file,
+                [about | {"name": name, "content": it} for name, it in bundle.files.items()],
+            )
 
     def states(self) -> dict[str, Change]:
         """A model that is new to the site gets its starter, which the site then keeps through upgrades."""
@@ -147,8 +166,8 @@ class Roster:
             return self._change(Change(name, "shadow", now.bundle, "live", bundle.id, now.approver, now.report))
         return self._change(Change(name, "shadow", bundle.id, "shadow"))
 
-    def stop(self, name: str) -> Change:
-        return self._change(Change(name, "stop", self.state(name).bundle, "stopped"))
+    def stop(self, name: str, action: str = "stop") -> Change:
+        return self._change(Change(name, action, self.state(name).bundle, "stopped"))
 
     def promote(self, name: str, bundle_id: str | None, approver: str) -> Change:
         bundle = self.usable(name, bundle_id or self.state(name).candidate or None)

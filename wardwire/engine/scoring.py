@@ -3,32 +3,37 @@
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
 
-import msgspec
+from msgspec.structs import replace
 from sqlalchemy import Connection
 from sqlalchemy.exc import SQLAlchemyError
 
-from wardwire.adapters.fhir.writer import write_resource
-from wardwire.engine import tasks
+from wardwire.engine import routes, tasks
 from wardwire.engine.announcing import Verdict
+from wardwire.engine.clock import wall_time
 from wardwire.engine.faults import describe
 from wardwire.engine.feeds import Feeds
 from wardwire.engine.filing import Filed
-from wardwire.engine.instructions import as_work, letters
+from wardwire.engine.instructions import as_work
 from wardwire.engine.registry import Deployment
 from wardwire.engine.review import Reviewer, concerns, opens_episode
 from wardwire.engine.site import Site
-from wardwire.engine.store import decisions, outbox
-from wardwire.engine.store.database import count
+from wardwire.engine.store import decisions, outbox, tables
+from wardwire.engine.store.database import count, insert_rows
 from wardwire.engine.store.facts import Facts
 from wardwire.engine.store.patients import Patients
+from wardwire.engine.watchdog import Hung, Watchdog
 from wardwire.models.contract import Model
 from wardwire.timeline.facts import Alias
 from wardwire.timeline.identity import AsOf
-from wardwire.timeline.instants import DAWN, HOUR, NEVER, Instant
-from wardwire.timeline.results import Decision, NotScored
+from wardwire.timeline.instants import DAWN, DAY, HOUR, NEVER, Instant
+from wardwire.timeline.results import Decision, NotScored, Withdrawn
 
 log = logging.getLogger(__name__)
+
+_ELSEWHERE = Withdrawn("it is another patient's")
+_REFETCH = 7 * DAY
 
 
 class Scoring:
@@ -41,7 +46,9 @@ class Scoring:
         deployments: Sequence[Deployment],
         feeds: Feeds,
         destinations: Collection[str],
+        watchdog: Watchdog,
     ) -> None:
+        self._watchdog = watchdog
         self._site, self._connection, self._patients, self._facts = site, connection, patients, facts
         self._deployments, self._feeds, self._destinations = deployments, feeds, destinations
         self._models = {deployment.model.name: deployment.model for deployment in deployments}
@@ -124,10 +131,14 @@ class Scoring:
             for deployment in (it for it in self._deployments if it.model is model):
                 reviewer = Reviewer(deployment, self._site.secret, self._mapper.version, now=outside, silent=silent)
                 own = [decision for decision in standing if decision.track == deployment.track]
-                verdicts, next_due = reviewer.review(history, as_of, own, on_schedule=on_schedule)
+                verdicts, next_due = self._watchdog.call(
+                    model.name, partial(reviewer.review, history, as_of, own, on_schedule=on_schedule)
+                )
+                if model.is_scheduled and not standing and (verdicts or next_due):
+                    self._want_history(alias)
                 for verdict in verdicts:
                     self._store(deployment, verdict)
-        except SQLAlchemyError:
+        except (SQLAlchemyError, Hung):
             raise
         except Exception as error:  # one model's fault must not stop the feed, or the other models
             log.error("model %s failed: %s", model.name, describe(error))
@@ -141,28 +152,45 @@ class Scoring:
         self._scheduled.add((self._patients.ids[alias], model.name))
         self._next_due = None
 
+    def _want_history(self, alias: Alias) -> None:
+        servers = [name for name, it in self._site.config.servers.items() if it.fetch_history]
+        again = (
+            "ON CONFLICT (alias_id, server) DO UPDATE SET is_fetched = false WHERE wanted.asked_at < "
+            f"{wall_time() - _REFETCH}"
+        )
+        rows = [(min(self._patients.relative_ids(alias)), name, False, wall_time()) for name in servers]
+        insert_rows(self._connection, tables.wanted, ("alias_id", "server", "is_fetched", "asked_at"), rows, again)
+
     def _store(self, deployment: Deployment, verdict: Verdict) -> None:
+        if old := verdict.displaces:
+            gone = replace(
+                old,
+                result=_ELSEWHERE,
+                amends=True,
+                is_alert=False,
+                decided_at=verdict.decision.decided_at,
+                seq=verdict.decision.seq,
+            )
+            self._store(deployment, Verdict(gone, {}, True, is_retraction=True))
         decision = verdict.decision
         # Written first, so that a fault in writing them leaves no decision that claims to have been sent.
-        payloads = self._write(decision) if verdict.is_news else {}
-        alias_id = self._patients.ids[decision.alias]
+        payloads = routes.letters(self._site, decision, self._destinations) if verdict.is_news else {}
+        alias_id, is_shadow = self._patients.ids[decision.alias], deployment.mode != "live"
         number = decisions.add(
-            self._connection, decision, verdict.arrays, alias_id, is_shadow=deployment.mode != "live"
+            self._connection, decision, verdict.arrays, alias_id, verdict.entries, is_shadow=is_shadow
         )
         for episodes in (self._standing[it] for it in self._patients.register.relatives(decision.alias)):
             episodes.pop(decision.episode, None)
         self._standing[decision.alias][decision.episode] = decision
-        if verdict.is_news and decision.is_instruction:
+        if not verdict.is_news:
+            return
+        if decision.is_instruction:
             tasks.raise_for(self._connection, decision, as_work(decision))
         # These are said once, and stay true until something newer is said.
         is_lasting = verdict.is_retraction or isinstance(decision.result, NotScored)
         expires_at = decision.decided_at + deployment.model.inputs.lookback if is_lasting else decision.expires_at
-        if verdict.is_news:
-            outbox.add(self._connection, number, decision, payloads, expires_at, is_retraction=verdict.is_retraction)
+        patient = min(self._patients.relative_ids(decision.alias))
+        outbox.add(
+            self._connection, number, decision, payloads, expires_at, patient, is_retraction=verdict.is_retraction
+        )
         self.written_to.update(payloads)
-
-    def _write(self, decision: Decision) -> dict[str, bytes]:
-        if decision.is_instruction:
-            return letters(self._site, decision, self._destinations)
-        is_wanted = "fhir" in self._destinations
-        return {"fhir": msgspec.json.encode(write_resource(decision, self._site.letterhead))} if is_wanted else {}

@@ -9,7 +9,7 @@ from wardwire.adapters.analyzers import Work
 from wardwire.engine.charts import NotFound
 from wardwire.engine.instructions import letters
 from wardwire.engine.site import Site
-from wardwire.engine.store import decisions, journal, outbox
+from wardwire.engine.store import audit, decisions, journal, outbox
 from wardwire.engine.store.tables import task
 from wardwire.timeline.instants import DAY, NEVER, Instant, iso
 from wardwire.timeline.results import Decision, Dilution
@@ -53,6 +53,7 @@ def close(site: Site, number: int, by: str, *, is_done: bool, now: Instant | Non
             .where(task.c.id == number)
             .values(state="done" if is_done else "declined", closed_by=by, closed_at=now)
         )
+        audit.record(connection, "confirm task" if is_done else "decline task", detail=f"task {number}, by {by}")
         if row.kind != "dilute" or not is_done:
             return
         last = decisions.with_id(connection, row.decision)[-1][1]
@@ -66,4 +67,6 @@ def close(site: Site, number: int, by: str, *, is_done: bool, now: Instant | Non
         patients.load([made.alias])
         stored = decisions.add(connection, made, {}, patients.ids[made.alias], is_shadow=False)
         payloads = letters(site, made, ["lis"] if site.config.lis else [])
-        outbox.add(connection, stored, made, payloads, now + DAY, is_retraction=True)
+        outbox.add(
+            connection, stored, made, payloads, now + DAY, min(patients.relative_ids(made.alias)), is_retraction=True
+        )

@@ -1,7 +1,7 @@
 """From a site's cases to a new bundle, with some patients kept back to judge it on."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -15,7 +15,7 @@ from wardwire.engine.store import tables
 from wardwire.engine.store.database import upsert
 from wardwire.mappings.catalogue import shipped
 from wardwire.models.bundle import Bundle
-from wardwire.models.contract import Model, Training
+from wardwire.models.contract import Example, Model, Training
 from wardwire.timeline.facts import Alias
 from wardwire.timeline.instants import iso
 
@@ -60,8 +60,10 @@ def split_off(site: Site, cases: list[Case], split: Split) -> tuple[list[Case], 
     ]
 
 
-def train(site: Site, model: Model, cases: list[Case], training: Training) -> Bundle:
-    examples = [case.example() for case in cases]
+def train(site: Site, model: Model, cases: list[Case], training: Training, foreign: Sequence[Example] = ()) -> Bundle:
+    """`foreign` are examples from other sites."""
+    examples = sorted([*(case.example() for case in cases), *foreign], key=lambda it: it.decided_at)
+    sites = len({it.source for it in foreign})
     trained, parent = model.train(examples, training), training.start_from
     period = " to ".join(iso(examples[at].decided_at)[:7] for at in (0, -1))
     bundle = make_bundle(
@@ -71,6 +73,11 @@ def train(site: Site, model: Model, cases: list[Case], training: Training) -> Bu
         examples,
         origin="test" if site.is_test else "site",
         description=f"Decisions from {period} at a {'test' if site.is_test else 'production'} site."
+        + (
+            f" With those of {sites} other sites{', marked by site' if training.marks_sources else ''}."
+            if sites
+            else ""
+        )
         + (f" Variant: {training.variant}." if training.variant else ""),
         seed=training.seed,
         parent=parent.id if parent else "",

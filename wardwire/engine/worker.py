@@ -4,22 +4,22 @@ import logging
 from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
-from sqlalchemy.exc import OperationalError
 
 from wardwire.engine.clock import Clock
-from wardwire.engine.faults import describe
+from wardwire.engine.faults import describe, is_outage
 from wardwire.engine.feeds import Feeds
 from wardwire.engine.filing import Filer
 from wardwire.engine.intake import Arrival, Intake
-from wardwire.engine.roster import Roster, last_change, latest_changes
+from wardwire.engine.roster import HUNG, Roster, last_change, latest_changes
 from wardwire.engine.scoring import Scoring
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, journal
 from wardwire.engine.store.database import get_setting, put_setting
 from wardwire.engine.store.journal import Entry
+from wardwire.engine.watchdog import Hung, Watchdog
 from wardwire.mappings import units
 from wardwire.models.bundle import BundleError
-from wardwire.timeline.instants import DAWN
+from wardwire.timeline.instants import DAWN, MINUTE, NEVER
 from wardwire.timeline.reading import Problem
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _MOST_ENTRIES = 128
 _MOST_REVIEWS = 32
 _MOST_HANDED_OVER = 4096
+_CLOCK_JUMP = 5 * MINUTE
 
 
 class Worker:
@@ -48,7 +49,9 @@ class Worker:
         self.is_behind = False  # whether the last step may have left work
         site.settle_maps()
         self.deployments = self._roster.deployments()
-        self._roster_version = -1
+        self._roster_version, self._watchdog = -1, Watchdog(site.config.limits.model_seconds)
+        self._claim, self._term = site.database.claim("worker"), (0, "")
+        self._latest = NEVER  # the time at the last step; at the first, the clock may have gone back while we were down
         with site.database.write() as connection:
             clock.reach(int(get_setting(connection, "feed_time") or DAWN))
             if not clock.follows_feed:
@@ -68,9 +71,9 @@ class Worker:
 
     def warm_up(self) -> None:
         """Load what takes a second to load, so that the first order does not wait for it."""
-        units.load_library()
         for bundle in filter(None, (deployment.bundle for deployment in self.deployments)):
-            bundle.load_network()
+            bundle.load_networks()
+        units.load_library()
 
     def drain(self) -> None:
         while self.step():
@@ -80,7 +83,24 @@ class Worker:
         """Do one transaction's work, and say whether there was any. Raises only if the database does."""
         # Before looking at the backlog: whatever arrives after this look arrives after this time.
         now = self._clock.now()
+        if not self._claim.is_held():
+            with self._site.database.read() as connection:
+                self.done_through = journal.filed_through(connection)
+            self._readings.clear()
+            return False
+        if now < self._latest - _CLOCK_JUMP and not self._clock.follows_feed:
+            self._undo_the_future(now)
+        self._latest = now
         with self._site.database.read() as connection:
+            # Another node may have been the worker, or a patient may have been purged.
+            if (term := (self._claim.terms, get_setting(connection, "purged_at") or "")) != self._term:
+                self._term, self._filer, self._feeds = (
+                    term,
+                    Filer(self._site.config.limits.future_minutes),
+                    Feeds(connection, self._clock),
+                )
+                self._clock.reach(int(get_setting(connection, "feed_time") or DAWN))
+                self.done_through, now = journal.filed_through(connection), self._clock.now()
             entries = journal.waiting(connection, 1 if self._suspects else _MOST_ENTRIES)
             self._follow_roster(connection)
             seq = journal.last_seq(connection)
@@ -94,12 +114,21 @@ class Worker:
             del self._readings[used]
         try:
             with self._site.database.write() as connection:
+                # A node that has lost its claim may not know it yet.
+                if self._site.database.is_shared and journal.filed_through(connection) + 1 != (
+                    entries[0].seq if entries else seq + 1
+                ):
+                    return True
                 scoring = self._work(connection, arrivals, now, seq)
         except Exception as error:
             self._filer = Filer(self._site.config.limits.future_minutes)
-            if isinstance(error, OperationalError) or not entries:
+            if isinstance(error, Hung):
+                log.error("model %s did not answer in time, and is stopped", error.model)
+                self._roster.stop(error.model, HUNG)
+            elif is_outage(error) or not entries:
                 raise
-            self._isolate(entries, error)
+            else:
+                self._isolate(entries, error)
             self.is_behind = True
             return True
         self._suspects = max(self._suspects - 1, 0)
@@ -109,6 +138,16 @@ class Worker:
         for destination in scoring.written_to:
             self._on_output(destination)
         return True
+
+    def _undo_the_future(self, now: int) -> None:
+        """What was decided while the clock ran ahead would otherwise stand, and block new scores, until that time."""
+        with self._site.database.write() as connection:
+            if retired := decisions.retire_after(connection, now + _CLOCK_JUMP, now):
+                log.warning("the clock has gone back; %d decisions from the future no longer stand", retired)
+
+    def close(self) -> None:
+        self._watchdog.close()
+        self._claim.close()
 
     def _follow_roster(self, connection: Connection) -> None:
         """Take up a promotion or a stop that another process has made."""
@@ -128,7 +167,14 @@ class Worker:
         self._follow_roster(connection)
         patients, on_feed_time, feeds = self._site.patients(connection), self._clock.follows_feed, self._feeds
         scoring = Scoring(
-            self._site, connection, patients, self._filer.facts, self.deployments, feeds, self._destinations
+            self._site,
+            connection,
+            patients,
+            self._filer.facts,
+            self.deployments,
+            feeds,
+            self._destinations,
+            self._watchdog,
         )
         if not arrivals:
             scoring.run_due(now, now, last_seq, _MOST_REVIEWS)

@@ -141,7 +141,7 @@ def shipped() -> Catalogue:
     )
     groups = (
         GroupRule(group, row["system"], code)
-        for row in _rows("groups.csv")
+        for row in (*_rows("groups.csv"), *_rows("phenotype.csv"))
         for group in row["group"].split()
         for code in row["codes"].split()
     )

@@ -88,3 +88,12 @@ def ccs_group(vocabulary: str, code: str) -> str | None:
             or table.by_prefix(code)
         )
     return category and f"ccs:{category}"
+
+
+@cache
+def example_codes() -> dict[str, str]:
+    """One ICD-10 code of each group, for the simulator."""
+    tables = {"ccs": "ccs_dx_icd10cm_2019_1.csv", "ccs_procedure": "ccs_pr_icd10pcs_2019_1.csv"}
+    return {
+        f"{family}:{group}": code for family, name in tables.items() for code, group in _table(name).categories.items()
+    }

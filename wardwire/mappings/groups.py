@@ -92,4 +92,8 @@ class Grouper:
             drugs = [drug for drug in drugs if drug.atc.startswith("S")]
         if _LOCAL_ANESTHETIC.search(text):
             drugs = [drug for drug in drugs if drug.drug_class != "vasopressor"]
-        return {group for drug in drugs for group in (drug.drug_class, f"atc:{drug.atc}")}
+        named = (
+            () if _LOCAL_USE.search(text) else (self._exact.get(("name", word), ()) for word in text.upper().split())
+        )
+        listed = (group for drug in drugs for group in self._of_code("atc", drug.atc) if group.startswith("phenotype:"))
+        return {group for drug in drugs for group in (drug.drug_class, f"atc:{drug.atc}")}.union(listed, *named)

@@ -52,7 +52,10 @@ class Mapper:
             (rule.concept, rule.source.casefold(), rule.ehr, fold(rule.value)): rule.category
             for rule in (*catalogue.categories, *tables.site.categories)
         }
-        self._grouper = Grouper((*catalogue.groups, *tables.site.groups), catalogue.drugs)
+        # A site's rows add to a group of ours, except that its own list for the phenotype stands alone.
+        replaced = {rule.group for rule in tables.site.groups if rule.group.startswith("phenotype:")}
+        ours = (rule for rule in catalogue.groups if rule.group not in replaced)
+        self._grouper = Grouper((*ours, *tables.site.groups), catalogue.drugs)
         self._meanings: dict[Term, Meaning] = {}
 
     def __call__(self, fact: Fact) -> Sequence[Fact]:

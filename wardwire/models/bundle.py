@@ -6,12 +6,16 @@ Nothing in a bundle is code or a pickle. Its id is the hash of its manifest, whi
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import Field, ValidationError
+
+from wardwire.settings import Section
 
 MANIFEST, NETWORK, WEIGHTS = "manifest.json", "network.onnx", "weights.safetensors"
 STARTERS = Path(__file__).parent / "starters"
@@ -21,9 +25,7 @@ class BundleError(Exception):
     pass
 
 
-class Provenance(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Provenance(Section):
     origin: Literal["simulator", "public", "test", "site"]
     description: str
     seed: int
@@ -34,10 +36,8 @@ class Provenance(BaseModel):
     map_version: str = ""
 
 
-class Profile(BaseModel):
+class Profile(Section):
     """One feature, as it was in training."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     missing: float
     low: float  # the 1st percentile
@@ -47,9 +47,7 @@ class Profile(BaseModel):
     shares: list[float]  # of the values that are present, between the edges
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Manifest(Section):
     format: Literal[1] = 1
     model: str
     feature_version: int
@@ -60,7 +58,7 @@ class Manifest(BaseModel):
     parameters: dict[str, float]  # learned outside the network, such as a threshold
     metrics: dict[str, float]
     reference: dict[str, Profile]
-    files: dict[Literal["network.onnx", "weights.safetensors"], str]  # SHA-256
+    files: dict[Annotated[str, Field(pattern=r"^[a-z_]+\.(onnx|safetensors)$")], str]  # SHA-256
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ class Bundle:
         self.id = hashlib.sha256(manifest_json).hexdigest()[:12]
         self.manifest = Manifest.model_validate_json(manifest_json)
         self.files = {**files, MANIFEST: manifest_json}
-        self._session: Any = None
+        self._sessions: dict[str, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a worker process, which loads the network for itself."""
@@ -108,24 +106,40 @@ class Bundle:
         return bundle
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         # The manifest is written last, so that a folder that has one is whole.
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
 
-    def load_network(self) -> None:
-        if self._session is not None or NETWORK not in self.files:
-            return
-        import onnxruntime
+    def load_networks(self) -> None:
+        for name in self.files:
+            if name.endswith(".onnx"):
+                self._session(name)
 
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        # The networks are small. One thread is faster, and adds in the same order every time.
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = 3
-        self._session = onnxruntime.InferenceSession(self.files[NETWORK], options, providers=["CPUExecutionProvider"])
+    def _session(self, name: str) -> Any:
+        if name not in self._sessions:
+            import onnxruntime
+
+            onnxruntime.disable_telemetry_events()
+            options = onnxruntime.SessionOptions()
+            # The networks are small. One thread is faster, and adds in the same order every time.
+            options.intra_op_num_threads = options.inter_op_num_threads = 1
+            options.log_severity_level = 3
+            self._sessions[name] = onnxruntime.InferenceSession(self.files[name], options, ["CPUExecutionProvider"])
+        return self._sessions[name]
+
+    def outputs(self, network: str = NETWORK, /, **inputs: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+        return list(self._session(network).run(None, inputs))
 
     def run(self, **inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        self.load_network()
-        output: NDArray[np.float32] = self._session.run(None, inputs)[0]
-        return output
+        return self.outputs(**inputs)[0]
+
+    @cached_property
+    def weights(self) -> dict[str, NDArray[Any]]:
+        return safetensors.numpy.load(self.files[WEIGHTS])
+
+    @property
+    def caveat(self) -> str:
+        """For the end of each result's text."""
+        is_simulated = self.manifest.provenance.origin == "simulator"
+        return " This model was trained on simulated patients, and is not for clinical use." if is_simulated else ""

@@ -16,6 +16,8 @@ from wardwire.models.grud import GruD
 from wardwire.models.networks import reproducibly
 from wardwire.models.sequences import carry_forward
 
+_MOST_AT_ONCE = 4096
+
 
 class Course(NamedTuple):
     """One patient's sequence."""
@@ -29,41 +31,44 @@ class Course(NamedTuple):
 @dataclass(frozen=True)
 class Regimen:
     epochs: int = 40
-    patience: int = 4
+    patience: int = 3
     batch: int = 64
-    learning_rate: float = 3e-3
-    weight_decay: float = 0.05
-    dropout: float = 0.2
+    learning_rate: float = 1e-2
+    weight_decay: float = 0.3
+    dropout: float = 0.1
+    averaged_epochs: float = 2  # what is kept is a running mean of the weights, over about this long
     device: str = "cpu"
 
 
 class _Batch(NamedTuple):
     rows: Tensor
-    carried: Tensor
-    age: Tensor
-    static: Tensor
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor]
     scored: Tensor  # [batch, step]
 
 
-def _batches(
-    courses: Sequence[Course], size: int, device: str, rng: np.random.Generator | None = None
-) -> Iterator[_Batch]:
-    """Of like lengths, so that little is padding."""
-    lengths = np.array([len(course.values) for course in courses])
-    order = np.argsort(lengths + (rng.uniform(0, 6, len(lengths)) if rng else 0), kind="stable")
-    starts = np.arange(0, len(order), size)
-    for start in rng.permutation(starts) if rng else starts:
-        rows = order[start : start + size]
-        values = np.full((len(rows), lengths[rows].max(), courses[0].values.shape[1]), np.nan, np.float32)
-        scored = np.zeros(values.shape[:2], np.float32)
-        for at, row in enumerate(rows):
-            values[at, : lengths[row]] = courses[row].values
-            scored[at, courses[row].first_scored : lengths[row]] = 1
-        filled = carry_forward(values)
-        static = np.stack([courses[row].static for row in rows])
-        yield _Batch(
-            *(torch.from_numpy(it).to(device) for it in (rows, filled["carried"], filled["age"], static, scored))
-        )
+class _Courses:
+    """Laid end to end, so that a batch is one look-up."""
+
+    def __init__(self, courses: Sequence[Course], device: str = "cpu") -> None:
+        filled = [carry_forward(course.values) for course in courses]
+        self._series = [torch.from_numpy(np.concatenate([it[name] for it in filled])).to(device) for name in filled[0]]
+        self._static = torch.from_numpy(np.stack([course.static for course in courses])).to(device)
+        self._first = torch.tensor([course.first_scored for course in courses])
+        self.lengths = torch.tensor([len(course.values) for course in courses])
+        self._starts, self._device = self.lengths.cumsum(0) - self.lengths, device
+
+    def batches(self, size: int, *, shuffled: bool = False) -> Iterator[_Batch]:
+        """Of like lengths, so that little is padding."""
+        jitter = 6 * torch.rand(len(self.lengths)) if shuffled else 0
+        groups = torch.split((self.lengths + jitter).argsort(stable=True), size)
+        for at in torch.randperm(len(groups)).tolist() if shuffled else range(len(groups)):
+            rows = groups[at]
+            lengths = self.lengths[rows, None]
+            steps = torch.arange(int(lengths.max()))
+            where = self._starts[rows, None] + torch.minimum(steps, lengths - 1)
+            scored = (steps >= self._first[rows, None]) & (steps < lengths)
+            carried, mask, gap = (it[where] for it in self._series)
+            yield _Batch(rows, (carried, mask, gap, self._static[rows]), scored.to(self._device))
 
 
 def fit(ensemble: GruD, courses: Sequence[Course], folds: NDArray[np.int64], regimen: Regimen, seed: int) -> None:
@@ -85,36 +90,40 @@ def fit(ensemble: GruD, courses: Sequence[Course], folds: NDArray[np.int64], reg
 
 
 def _fit_member(network: GruD, courses: list[Course], held_out: list[Course], regimen: Regimen, seed: int) -> GruD:
-    device, rng = regimen.device, np.random.default_rng(seed)
+    device = regimen.device
     prevalence = float(np.mean([course.label for course in courses]))
     steps_per_batch = regimen.batch * np.mean([len(course.values) - course.first_scored for course in courses])
+    labels, held_out_labels = (torch.tensor([it.label for it in some], device=device) for some in (courses, held_out))
 
-    def loss(of: list[Course], batch: _Batch, dropout: float) -> Tensor:
-        labels = torch.tensor([of[row].label for row in batch.rows.tolist()], device=device)[:, None]
-        logits = network.logits(batch.carried, batch.age, batch.static, dropout)[0]
-        weights = batch.scored * torch.where(labels, 0.5 / prevalence, 0.5 / (1 - prevalence))
-        targets = labels.float().expand_as(logits)
-        return nn.functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")
+    def loss(of: GruD, batch: _Batch, all_labels: Tensor, dropout: float) -> Tensor:
+        logits, targets = of.logits(*batch.inputs, dropout=dropout)[0][0], all_labels[batch.rows, None]
+        weights = batch.scored * torch.where(targets, 0.5 / prevalence, 0.5 / (1 - prevalence))
+        return nn.functional.binary_cross_entropy_with_logits(
+            logits, targets.float().expand_as(logits), weights, reduction="sum"
+        )
 
     with reproducibly(seed):
         network.to(device)
-        optimizer = torch.optim.AdamW(
-            network.parameters(), regimen.learning_rate, weight_decay=regimen.weight_decay, fused=True
-        )
-        checks = list(_batches(held_out, 256, device))
+        averaged, share = copy.deepcopy(network), min(regimen.batch / (len(courses) * regimen.averaged_epochs), 1)
+        weights, means = list(network.parameters()), list(averaged.parameters())
+        optimizer = torch.optim.AdamW(weights, regimen.learning_rate, weight_decay=regimen.weight_decay, fused=True)
+        lessons, checks = _Courses(courses, device), list(_Courses(held_out, device).batches(256))
         best, best_loss, best_epoch = network, float("inf"), 0
         # The weights that it starts from are a candidate too, so that a warm start cannot be made worse.
         for epoch in range(regimen.epochs + 1):
             with torch.no_grad():
-                if (held_out_loss := sum(loss(held_out, batch, 0).item() for batch in checks)) < best_loss:
-                    best, best_loss, best_epoch = copy.deepcopy(network), held_out_loss, epoch
+                if (found := sum(loss(averaged, it, held_out_labels, 0).item() for it in checks)) < best_loss:
+                    best, best_loss, best_epoch = copy.deepcopy(averaged), found, epoch
             if epoch in (best_epoch + regimen.patience, regimen.epochs):
                 break
-            for batch in _batches(courses, regimen.batch, device, rng):
+            for batch in lessons.batches(regimen.batch, shuffled=True):
                 optimizer.zero_grad()
-                torch.autograd.backward(loss(courses, batch, regimen.dropout) / steps_per_batch)
-                nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+                torch.autograd.backward(loss(network, batch, labels, regimen.dropout) / steps_per_batch)
+                nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
                 optimizer.step()
+                with torch.no_grad():
+                    for mean, weight in zip(means, weights, strict=True):
+                        mean.lerp_(weight, share)
     return best.cpu()
 
 
@@ -122,9 +131,10 @@ def last_logits(network: GruD, courses: Sequence[Course]) -> Tensor:
     """[member, course], at each course's last step."""
     found = torch.empty(len(network.readout), len(courses))
     with torch.no_grad():
-        for batch in _batches(courses, 256, "cpu"):
-            last = [len(courses[row].values) - 1 for row in batch.rows.tolist()]
-            found[:, batch.rows] = network.logits(batch.carried, batch.age, batch.static)[:, range(len(last)), last]
+        for start in range(0, len(courses), _MOST_AT_ONCE):
+            some = _Courses(courses[start : start + _MOST_AT_ONCE])
+            for rows, inputs, _ in some.batches(128):
+                found[:, start + rows] = network.logits(*inputs)[0][:, torch.arange(len(rows)), some.lengths[rows] - 1]
     return found
 
 

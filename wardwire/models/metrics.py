@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 Floats: TypeAlias = NDArray[np.float64]
 
 RESAMPLES = 400
+T_95 = {5: 2.776, 6: 2.571}  # Student's t, by the number of models
 
 
 class Ranking:
@@ -47,6 +48,19 @@ class Ranking:
         true = self.counts()[0]
         return float(self.thresholds[np.searchsorted(true, sensitivity * true[-1])])
 
+    def threshold_at(self, specificity: float) -> float:
+        """The lowest that keeps it."""
+        false = self.counts()[1]
+        return float(self.thresholds[max(np.searchsorted(false, (1 - specificity) * false[-1], "right") - 1, 0)])
+
+    def f_score(self) -> float:
+        """At the threshold where sensitivity times specificity is highest."""
+        true, false = self.counts()
+        if not len(true) or not true[-1] or not false[-1]:
+            return math.nan
+        best = np.argmax(true * (false[-1] - false))
+        return float(2 * true[best] / (true[best] + false[best] + true[-1]))
+
 
 def ratio(numerator: Floats, denominator: Floats) -> Callable[[Floats], float]:
     """A statistic that is one weighted sum over another."""
@@ -64,3 +78,8 @@ def with_interval(
     low, high = np.percentile(resampled, [2.5, 97.5]) if resampled else (math.nan, math.nan)
     figures = {"value": statistic(np.ones(len(of_row))), "low": low, "high": high}
     return {name: None if math.isnan(figure) else round(float(figure), 4) for name, figure in figures.items()}
+
+
+def figure(value: float, digits: int = 3) -> float | None:
+    """For a table."""
+    return None if math.isnan(value) else round(float(value), digits)

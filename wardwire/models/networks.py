@@ -64,14 +64,16 @@ def check_device(name: str) -> None:
         raise TrainingError(f'torch cannot use the device "{name}": {str(error).splitlines()[0]}') from None
 
 
-def load_weights(network: nn.Module, bundle: Bundle) -> None:
+def load_weights(network: nn.Module, bundle: Bundle, name: str = WEIGHTS) -> None:
     try:
-        network.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS]))
+        network.load_state_dict(safetensors.torch.load(bundle.files[name]))
     except (KeyError, RuntimeError):
         raise TrainingError(f"bundle {bundle.id} has no network of this shape to start from") from None
 
 
-def bundle_files(network: nn.Module, sample: Mapping[str, Tensor]) -> dict[str, bytes]:
+def bundle_files(
+    network: nn.Module, sample: Mapping[str, Tensor], names: tuple[str, str] = (NETWORK, WEIGHTS)
+) -> dict[str, bytes]:
     """Export a network. Every axis of its inputs but the last may vary in length."""
     network = network.cpu().eval()
     free = {name: dict.fromkeys(range(tensor.dim() - 1), torch.export.Dim.DYNAMIC) for name, tensor in sample.items()}
@@ -89,4 +91,4 @@ def bundle_files(network: nn.Module, sample: Mapping[str, Tensor]) -> dict[str, 
             del part.metadata_props[:]
         graphs += [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
     weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
-    return {NETWORK: model.SerializeToString(deterministic=True), WEIGHTS: safetensors.torch.save(weights)}
+    return {names[0]: model.SerializeToString(deterministic=True), names[1]: safetensors.torch.save(weights)}

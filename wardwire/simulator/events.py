@@ -17,6 +17,8 @@ class Patient:
     sex: Literal["female", "male"]
     ward: str
     admitted_at: Instant
+    race: str = ""
+    is_married: bool | None = None
 
     @property
     def visit(self) -> str:
@@ -36,7 +38,7 @@ class Admission(_Event):
 
 @dataclass(frozen=True)
 class Discharge(_Event):
-    pass
+    has_died: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Results(_Event):
 class Dose(_Event):
     drug: str
     milligrams: float
+    atc: str = ""
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,26 @@ class Surgery(_Event):
 
 
 @dataclass(frozen=True)
+class Booking(_Event):
+    code: Coding
+    starts_at: Instant
+    ends_at: Instant
+    location: str
+    is_cancelled: bool = False
+
+
+@dataclass(frozen=True)
+class Visit(_Event):
+    """A check-in at a clinic."""
+
+    clinic: str
+
+
+@dataclass(frozen=True)
 class Diagnosis(_Event):
     code: Coding
     onset: Instant
+    is_problem: bool = False  # on the problem list
 
 
-Event: TypeAlias = Admission | Discharge | Order | Results | Dose | Surgery | Diagnosis
+Event: TypeAlias = Admission | Discharge | Order | Results | Dose | Surgery | Booking | Visit | Diagnosis

@@ -6,7 +6,19 @@ from wardwire.adapters.hl7v2.datatypes import write_time
 from wardwire.adapters.hl7v2.message import escape
 from wardwire.adapters.hl7v2.writer import join, segment
 from wardwire.simulator.dialects import Dialect
-from wardwire.simulator.events import AUTHORITY, Admission, Diagnosis, Discharge, Dose, Event, Order, Results, Surgery
+from wardwire.simulator.events import (
+    AUTHORITY,
+    Admission,
+    Booking,
+    Diagnosis,
+    Discharge,
+    Dose,
+    Event,
+    Order,
+    Results,
+    Surgery,
+    Visit,
+)
 from wardwire.timeline.facts import Coding
 from wardwire.timeline.instants import MINUTE
 from wardwire.timeline.systems import hl7_system
@@ -16,6 +28,8 @@ _TYPES = {
     Discharge: "ADT^A03^ADT_A03",
     Surgery: "ADT^A08^ADT_A01",
     Diagnosis: "ADT^A08^ADT_A01",
+    Visit: "ADT^A04^ADT_A01",
+    Booking: "SIU^S12^SIU_S12",
     Order: "ORM^O01^ORM_O01",
     Results: "ORU^R01^ORU_R01",
     Dose: "RAS^O17^RAS_O17",
@@ -24,9 +38,19 @@ _TYPES = {
 
 def write(event: Event, dialect: Dialect, control_id: str, is_test: bool) -> bytes:
     patient, now, message_type = event.patient, write_time(event.at), _TYPES[type(event)]
+    if isinstance(event, Booking) and event.is_cancelled:
+        message_type = "SIU^S15^SIU_S12"
+    elif isinstance(event, Diagnosis) and event.is_problem:
+        message_type = "PPR^PC1^PPR_PC1"
     header = {2: "^~\\&", 3: "SIM", 4: AUTHORITY, 7: now, 9: message_type, 10: control_id}
     visit = {1: "1", 2: "I", 3: patient.ward, 19: patient.visit, 44: write_time(patient.admitted_at)}
+    if isinstance(event, Visit):
+        visit = {1: "1", 2: "O", 3: event.clinic, 19: f"{patient.visit}-{event.at // MINUTE}", 44: now}
+    elif isinstance(event, Discharge):
+        visit |= {45: now, 36: "20" if event.has_died else ""}
     person = {
+        10: patient.race,
+        16: {True: "M", False: "S", None: ""}[patient.is_married],
         3: f"{patient.mrn}^^^{AUTHORITY}^MR",
         5: f"Simulated^{patient.mrn}",
         7: patient.birth_date.replace("-", ""),
@@ -34,8 +58,10 @@ def write(event: Event, dialect: Dialect, control_id: str, is_test: bool) -> byt
     segments = [
         segment("MSH", header | {11: "T" if is_test else "P", 12: "2.5.1", 18: "UNICODE UTF-8"}),
         *([segment("EVN", {2: now})] if message_type.startswith("ADT") else []),
+        *(_schedule(event) if isinstance(event, Booking) else []),
         segment("PID", {1: "1", 8: patient.sex[0].upper()} | person),
-        segment("PV1", visit | ({45: now} if isinstance(event, Discharge) else {})),
+        # An ADT message with a PV1 would be a visit of its own.
+        *([segment("PV1", visit)] if patient.ward or isinstance(event, Visit) else []),
         *_body(event, dialect),
     ]
     return ("\r".join(segments) + "\r").encode()
@@ -43,6 +69,12 @@ def write(event: Event, dialect: Dialect, control_id: str, is_test: bool) -> byt
 
 def _coded(coding: Coding) -> str:
     return join(coding.code, coding.display, hl7_system(coding.system))
+
+
+def _schedule(booking: Booking) -> list[str]:
+    number = f"B{booking.patient.mrn}-{booking.starts_at // MINUTE}"
+    times = {1: "1", 7: write_time(booking.starts_at), 8: write_time(booking.ends_at)}
+    return [segment("SCH", {1: number, 2: number}), segment("TQ1", times)]
 
 
 def _body(event: Event, dialect: Dialect) -> Iterator[str]:
@@ -72,7 +104,7 @@ def _body(event: Event, dialect: Dialect) -> Iterator[str]:
                 2: "1",
                 3: now,
                 4: now,
-                5: f"{event.drug.upper()}^{event.drug}^L",
+                5: f"{event.drug.upper()}^{event.drug}^L" + (f"^{event.atc}^^WC" if event.atc else ""),
                 6: f"{event.milligrams:g}",
                 7: "mg",
                 20: "CP",
@@ -82,5 +114,13 @@ def _body(event: Event, dialect: Dialect) -> Iterator[str]:
     elif isinstance(event, Surgery):
         minutes = (event.ended_at - event.started_at) // MINUTE
         yield segment("PR1", {1: "1", 3: _coded(event.code), 5: write_time(event.started_at), 7: str(minutes)})
+    elif isinstance(event, Booking):
+        yield segment("RGS", {1: "1"})
+        yield segment("AIS", {1: "1", 3: _coded(event.code)})
+        yield segment("AIL", {1: "1", 3: event.location})
     elif isinstance(event, Diagnosis):
-        yield segment("DG1", {1: "1", 3: _coded(event.code), 5: write_time(event.onset), 6: "W"})
+        name = f"{event.patient.mrn}-{event.code.code}-{event.onset // MINUTE}"
+        if event.is_problem:
+            yield segment("PRB", {1: "AD", 2: now, 3: _coded(event.code), 4: name, 16: write_time(event.onset)})
+        else:
+            yield segment("DG1", {1: "1", 3: _coded(event.code), 5: write_time(event.onset), 6: "W", 20: name})

@@ -1,10 +1,12 @@
 """A stand-in LIS and a stand-in FHIR server, on loopback. They take what they are sent, and say so."""
 
+import json
 import socketserver
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
 
 from wardwire.adapters.files import LONGEST_MESSAGE
 from wardwire.adapters.hl7v2.acks import write_ack
@@ -45,13 +47,23 @@ def fhir_server(on_resource: Callable[[bytes], None], port: int = 0) -> Iterator
     """Yields its base URL."""
 
     class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
         def do_PUT(self) -> None:
             on_resource(self.rfile.read(int(self.headers["Content-Length"])))
             self.send_response(201)
             self.send_header("Content-Length", "0")
             self.end_headers()
+
+        def do_GET(self) -> None:
+            """Whoever is searched for is a patient here."""
+            system, _, value = parse_qs(urlsplit(self.path).query).get("identifier", [""])[0].rpartition("|")
+            patient = {"resourceType": "Patient", "id": f"p{value}", "identifier": [{"system": system, "value": value}]}
+            body = json.dumps({"resourceType": "Bundle", "entry": [{"resource": patient}]}).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
 
         def log_message(self, format: str, *args: object) -> None:
             pass

@@ -6,9 +6,10 @@ before the diagnosis, which shows faintly in vitals, labs and nursing. Some who 
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from random import Random
 
-from wardwire.simulator.events import Admission, Diagnosis, Discharge, Dose, Event, Patient, Results, Surgery
+from wardwire.simulator.events import Admission, Booking, Diagnosis, Discharge, Dose, Event, Patient, Results, Surgery
 from wardwire.timeline.facts import Coding
 from wardwire.timeline.instants import DAY, MINUTE, Instant, to_datetime
 from wardwire.timeline.systems import system_uri
@@ -52,13 +53,47 @@ _LABS = {
 _CEILINGS = {"spo2": 100, "pain_score": 10}
 
 
-def surgical_stay(patient: Patient, rng: Random) -> Iterator[Event]:
-    return _Stay(patient, rng).events()
+# With its share of the cases, and an addition to the log odds.
+_INDICATIONS = {
+    ("C18.9", "Colon cancer"): (45, 0.0),
+    ("K57.32", "Diverticulitis"): (25, -0.3),
+    ("K50.90", "Crohn's disease"): (20, 0.5),
+    ("D12.6", "Polyp of colon"): (10, -0.3),
+}
+
+
+@dataclass(frozen=True)
+class SiteSystem:
+    """A hospital on one EHR."""
+
+    surgeries: int = 0
+    log_odds: float = -2.55
+    median_hours: float = 3.4
+    dialect: str = "standard"
+    lab_share: float = 1  # of the usual postoperative labs
+
+
+# The paper's sizes, lengths of surgery, and shares with ileus: 7.6%, 19.1%, 20.1% and 23.3%.
+SITE_SYSTEMS = {
+    "a-centricity": SiteSystem(3598, -3.40, 3.1, "centricity", 0.25),
+    "a-epic": SiteSystem(2493, -2.46, 4.0, "epic", 0.25),
+    "b-epic": SiteSystem(932, -2.21, 3.3, "epic", 0.35),
+    "c-epic": SiteSystem(326, -2.15, 3.9, "epic", 0.2),
+}
+USUAL = SiteSystem()
+
+
+def surgical_stay(patient: Patient, rng: Random, site: SiteSystem = USUAL) -> Iterator[Event]:
+    return _Stay(patient, rng, site).events()
 
 
 class _Stay:
-    def __init__(self, patient: Patient, rng: Random) -> None:
-        self._patient, self._rng = patient, rng
+    def __init__(self, patient: Patient, rng: Random, site: SiteSystem) -> None:
+        self._patient, self._rng, self._site = patient, rng, site
+        indication, (_, indication_odds) = rng.choices(
+            list(_INDICATIONS.items()), [it[0] for it in _INDICATIONS.values()]
+        )[0]
+        self._indication = Coding(system_uri("I10C"), *indication)
         (stem, name), (_, resection_odds) = rng.choices(
             list(_RESECTIONS.items()), [it[0] for it in _RESECTIONS.values()]
         )[0]
@@ -66,7 +101,7 @@ class _Stay:
         self._code = Coding(
             system_uri("I10P"), f"{stem}{'0' if is_open else '4'}ZZ", f"{'Open' if is_open else 'Laparoscopic'} {name}"
         )
-        hours = min(rng.lognormvariate(math.log(3.4), 0.45), 11)
+        hours = min(rng.lognormvariate(math.log(site.median_hours), 0.45), 11)
         self._started_at = patient.admitted_at + rng.randint(120, 300) * MINUTE
         self._ended_at = self._started_at + round(hours * 60) * MINUTE
         self._opioid_need = rng.gauss(0, 1)
@@ -77,7 +112,14 @@ class _Stay:
         self._has_stoma = stem in ("0DTE", "0DTP")
 
         age = to_datetime(patient.admitted_at).year - int(patient.birth_date[:4])
-        odds = -2.55 + 0.02 * (age - 59) + 0.4 * (patient.sex == "male") + 0.6 * is_open + 0.22 * (hours - 3.4)
+        odds = (
+            site.log_odds
+            + indication_odds
+            + 0.02 * (age - 59)
+            + 0.4 * (patient.sex == "male")
+            + 0.6 * is_open
+            + 0.22 * (hours - 3.4)
+        )
         odds += resection_odds + 0.45 * self._opioid_need - 0.3 * self._traits["albumin"]
         self._has_ileus = rng.random() < 1 / (1 + math.exp(-odds))
         self._worst_day = min(1 + rng.gammavariate(3, 1.3), 25)
@@ -97,9 +139,16 @@ class _Stay:
     def events(self) -> Iterator[Event]:
         patient, rng = self._patient, self._rng
         yield Admission(patient, patient.admitted_at)
+        yield Diagnosis(patient, patient.admitted_at + 5 * MINUTE, self._indication, patient.admitted_at)
+        if rng.random() < 0.6:  # the rest reach us only as a procedure
+            starts_at = self._started_at - rng.randint(0, 60) * MINUTE
+            yield Booking(
+                patient, patient.admitted_at + 10 * MINUTE, self._code, starts_at, starts_at + 210 * MINUTE, "OR"
+            )
         arrival = (patient.admitted_at + 20 * MINUTE - self._ended_at) / DAY
         yield self._measure(_VITALS, arrival, "V", 5)
-        yield self._measure(_LABS, arrival, "L", 60)
+        if rng.random() < 2 * self._site.lab_share:
+            yield self._measure(_LABS, arrival, "L", 60)
         yield Surgery(patient, self._ended_at + 10 * MINUTE, self._code, self._started_at, self._ended_at)
         day = 0.03
         while day < self._home_day - 0.1:
@@ -113,7 +162,7 @@ class _Stay:
                     patient, self._time(day) + 10 * MINUTE, self._time(day), f"{patient.mrn}N{half_days}", assessed
                 )
             # Labs are ordered more often for a patient who looks unwell, so their presence is itself a sign.
-            if half_days % 2 and rng.random() < (0.7 if day < 2 else 0.3) + self._slowing(day):
+            if half_days % 2 and rng.random() < self._site.lab_share * ((0.7 if day < 2 else 0.3) + self._slowing(day)):
                 yield self._measure(_LABS, day, "L", rng.randint(40, 110))
         if self._has_ileus:
             onset = self._time(self._worst_day)

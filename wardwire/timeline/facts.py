@@ -112,7 +112,7 @@ class Fact(Struct, omit_defaults=True, gc=False):
 
     def unfinished(self) -> "Fact":
         """What was known of a stay, an operation or a life before it ended. Backfill must not leak the ending."""
-        hidden = ("disposition", "location") if "transferred" in self.flags else ("disposition",)
+        hidden = ("disposition", "location", "moved_at") if "transferred" in self.flags else ("disposition",)
         return replace(
             self,
             status={"patient": "", "condition": "active", "order": "active"}.get(self.kind, "in-progress"),

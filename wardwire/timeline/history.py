@@ -1,22 +1,26 @@
 """All that we ever heard about a patient, and the timeline that it made at any one point."""
 
-from collections import defaultdict
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from msgspec import structs
 
 from wardwire.timeline.facts import VOID, Alias, Fact, Kind
 from wardwire.timeline.identity import EVERYTHING, AsOf, Person, Register
-from wardwire.timeline.instants import DAWN, Instant, to_datetime
-from wardwire.timeline.twins import Lineage, without_twins
+from wardwire.timeline.instants import DAWN, MINUTE, Instant, to_datetime
+from wardwire.timeline.twins import Lineage, shared_minutes, without_twins
 from wardwire.timeline.versions import current, overlay, revision_order, threads
 
 # Attaches concepts and converts units. One fact can become two, as "120/80" does.
 Mapping: TypeAlias = Callable[[Fact], Sequence[Fact]]
+T = TypeVar("T")
+_MEASURED = frozenset({"observation", "medication"})
+_COUNTLESS = _MEASURED | {"condition", "procedure"}
 
 
 @dataclass(frozen=True)
@@ -35,21 +39,43 @@ class Timeline:
     @cached_property
     def _by_concept(self) -> dict[str | None, list[Fact]]:
         index: defaultdict[str | None, list[Fact]] = defaultdict(list)
+        now = self.now
         for fact in self.facts:
-            if fact.kind == "observation" and (fact.observed_at or DAWN) <= self.now:
+            if fact.kind == "observation" and (fact.observed_at or DAWN) <= now:
                 index[fact.concept].append(fact)
         return index
+
+    @cached_property
+    def _remembered(self) -> dict[object, Any]:
+        return {}
+
+    def remember(self, key: object, work_out: Callable[[], T]) -> T:
+        """For an index of these facts that is asked for again and again."""
+        if key not in self._remembered:
+            self._remembered[key] = work_out()
+        found: T = self._remembered[key]
+        return found
 
     def series(self, concept: str) -> Sequence[Fact]:
         """The usable results of one concept."""
         return self._by_concept.get(concept, ())
 
+    def latest(self, concepts: Iterable[str]) -> Instant:
+        """When any of them was last measured; DAWN if never."""
+        return max((it[-1].observed_at or DAWN for it in map(self.series, concepts) if it), default=DAWN)
+
+    @cached_property
+    def milestones(self) -> list[Fact]:
+        """All but the results and doses, which are most of a chart."""
+        return [fact for fact in self.facts if fact.kind not in _MEASURED]
+
     def of_kind(self, kind: Kind, group: str | None = None) -> list[Fact]:
-        return [fact for fact in self.facts if fact.kind == kind and (group is None or group in fact.groups)]
+        facts = self.facts if kind in _MEASURED else self.milestones
+        return [fact for fact in facts if fact.kind == kind and (group is None or group in fact.groups)]
 
     @cached_property
     def patient(self) -> Fact | None:
-        return next((fact for fact in self.facts if fact.kind == "patient"), None)
+        return next((fact for fact in self.milestones if fact.kind == "patient"), None)
 
     @property
     def has_died(self) -> bool:
@@ -64,7 +90,7 @@ class Timeline:
     def rewound(self, time: Instant) -> "Timeline":
         """The same facts at an earlier time: `time`, or when they last changed if that is later."""
         time = min(self.now, max(time, self.changed_at))
-        return replace(self, as_of=AsOf(time, self.as_of.seq))
+        return self if time == self.now else replace(self, as_of=AsOf(time, self.as_of.seq))
 
 
 @dataclass
@@ -80,13 +106,45 @@ class History:
     _last: dict[Alias, tuple[Person, list[Fact], list[Fact]]] = field(default_factory=dict)
 
     def timeline(self, as_of: AsOf = EVERYTHING) -> Timeline:
-        person, known = self.register.person(self.alias, as_of), list(self.known(as_of))
-        last = self._last.get(self.alias)
+        (time, seq), person, (loners, others) = as_of, self.register.person(self.alias, as_of), self._sorted_out
+        known, last = list(self._known(others, as_of)), self._last.get(self.alias)
         if last is None or last[:2] != (person, known):
             last = self._last[self.alias] = person, known, self._current(person, known)
+        facts = [fact for fact in loners if fact.seq <= seq and fact.known_at <= time]
+        if len(person.aliases) < len(self.register.relatives(self.alias)):
+            facts = [fact for fact in facts if fact.alias in person.aliases]
         links = self.register.links(self.alias, as_of)
-        changed_at = max([DAWN, *[fact.known_at for fact in known], *(link.known_at for link in links)])
-        return Timeline(person, as_of, last[2], changed_at)
+        changed_at = max([DAWN, *[fact.known_at for fact in facts + known], *(link.known_at for link in links)])
+        # These are few, so looking up the place of each is quicker than a sort.
+        merged, start = [], 0
+        for fact in last[2]:
+            at = 0 if fact.kind == "patient" else bisect_left(facts, _clinical_order(fact), start, key=_clinical_order)
+            merged += [*facts[start:at], fact]
+            start = at
+        return Timeline(person, as_of, merged + facts[start:], changed_at)
+
+    @cached_property
+    def _sorted_out(self) -> tuple[list[Fact], Sequence[Fact]]:
+        """Most facts have one version and can have no twin. These are mapped and put in order once; then the rest."""
+        if any(link.kind == "move" for link in self.register.links(self.alias)):
+            return [], self.versions
+        copies, shared = Counter([fact.key for fact in self.versions]), shared_minutes(self.versions)
+        loners: list[Fact] = []
+        others = []
+        for fact in self.versions:
+            is_alone = (
+                fact.kind in _COUNTLESS and copies[fact.key] == 1 and fact.opened_at is None and fact.status not in VOID
+            )
+            if (
+                is_alone
+                and "elsewhere" not in fact.flags
+                and (fact.kind, (fact.observed_at or 0) // MINUTE) not in shared
+            ):
+                loners += self.mapping(fact)
+            else:
+                others.append(fact)
+        loners.sort(key=_clinical_order)
+        return loners, others
 
     def _current(self, person: Person, known: list[Fact]) -> list[Fact]:
         lineages: list[Lineage] = []
@@ -107,12 +165,28 @@ class History:
             facts.insert(0, _one_patient(demographics, person))
         return facts
 
+    @property
+    def was_never_revised(self) -> bool:
+        """Whether each earlier timeline is the last one, less what was not yet known."""
+        first = min((it.known_at for it in self.versions if it.kind != "patient"), default=DAWN)
+        keys = [(it.key, it.part) for it in self.versions if it.kind != "patient"]
+        records = [it for it in self.versions if it.kind == "patient"]
+        return (
+            len(set(keys)) == len(keys)
+            and all(link.kind == "same" and link.known_at <= first for link in self.register.links(self.alias))
+            and all((it.details, it.status) == (records[0].details, records[0].status) for it in records)
+            and min((it.known_at for it in records), default=first) <= first
+        )
+
     def known(self, as_of: AsOf = EVERYTHING) -> Iterator[Fact]:
         """The person's versions, after any moves of a visit or an account between patients."""
+        return self._known(self.versions, as_of)
+
+    def _known(self, versions: Sequence[Fact], as_of: AsOf) -> Iterator[Fact]:
         time, seq = as_of
         facts: Iterable[Fact] = (
             fact if fact.known_at <= time else fact.unfinished()
-            for fact in self.versions
+            for fact in versions
             if fact.seq <= seq and (fact.known_at if fact.opened_at is None else fact.opened_at) <= time
         )
         for move in self.register.links(self.alias, as_of):

@@ -1,12 +1,27 @@
 """What a model concludes, and the record of each such decision."""
 
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
 from wardwire.timeline.facts import Alias, Coding, Fact
 from wardwire.timeline.identity import Person
 from wardwire.timeline.instants import Instant
+
+
+class Effect(Struct, frozen=True):
+    """The risk under each of two treatments, as estimated from observed care."""
+
+    treatments: tuple[str, str]
+    risks: tuple[float, float]
+    low: float  # of the second risk minus the first
+    high: float
+    preferred: str  # empty for no preference
+    rationale: str
+
+    @property
+    def difference(self) -> float:
+        return self.risks[1] - self.risks[0]
 
 
 class Risk(Struct, frozen=True, tag="risk", omit_defaults=True):
@@ -17,6 +32,12 @@ class Risk(Struct, frozen=True, tag="risk", omit_defaults=True):
     low: float | None = None
     high: float | None = None
     rationale: str = ""
+    band: Literal["", "low", "moderate", "high"] = ""
+    change: float | None = None  # over the last 24 hours
+    data_at: Instant | None = None  # the time of the newest measurement behind it
+    is_calibrated: bool = True  # if not, `probability` only ranks patients, and is never shown
+    crossed_at: Instant | None = None  # when the episode first reached the threshold, for a model that keeps it
+    effect: Effect | None = None
 
 
 class Dilution(Struct, frozen=True, tag="dilution", omit_defaults=True):
@@ -51,6 +72,22 @@ class Withdrawn(Struct, frozen=True, tag="withdrawn"):
 Result: TypeAlias = Risk | Dilution | Rerun | NotScored | Withdrawn
 
 
+def shown_probability(result: Result) -> float | None:
+    return (
+        result.probability
+        if isinstance(result, Dilution) or (isinstance(result, Risk) and result.is_calibrated)
+        else None
+    )
+
+
+class Citation(Struct, frozen=True, array_like=True):
+    """One of the newest facts behind a result, for its receiver. `explain` finds them all."""
+
+    resource: str  # the fact's key, if it is a FHIR resource
+    name: str
+    observed_at: Instant
+
+
 class Decision(Struct, frozen=True):
     id: str  # the id sent out; a correction or withdrawal reuses it
     model: str
@@ -73,6 +110,9 @@ class Decision(Struct, frozen=True):
     alerted_at: Instant | None = None  # the episode's last alert
     diluted: int = 1  # the highest factor that the tube may now be run at on our word
     patient_name: str = ""
+    crossed_at: Instant | None = None  # the last Risk's, kept through results that have none
+    is_sensitive: bool = False
+    basis: tuple[Citation, ...] = ()
 
     @property
     def alias(self) -> Alias:

@@ -1,7 +1,8 @@
 """One result that reached us by two routes, such as HL7 and FHIR, or a feed and a warehouse extract, counts once."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from wardwire.timeline.facts import VOID, Fact
@@ -34,6 +35,12 @@ def without_twins(lineages: list[Lineage]) -> list[Fact]:
         for slot in slots:
             by_slot[slot].append(family)
     return [_best(family) for family in families]
+
+
+def shared_minutes(versions: Sequence[Fact]) -> set[tuple[str, int]]:
+    """Each kind and minute that has facts from more than one route. No other fact with a time can have a twin."""
+    seen = {(fact.kind, (fact.observed_at or 0) // MINUTE, fact.key[:3], fact.term.source) for fact in versions}
+    return {slot for slot, routes in Counter([it[:2] for it in seen]).items() if routes > 1}
 
 
 def _route(fact: Fact) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from wardwire.timeline.facts import Fact
+from wardwire.timeline.instants import DAWN, iso
 
 # Breaks ties between versions of a result that carry the same time.
 _MATURITY = {"pending": 0, "preliminary": 1, "unknown": 2, "confirmed": 3, "final": 4, "corrected": 5}
@@ -202,6 +203,18 @@ def overlay(thread: list[Fact]) -> Fact:
             encounter=fact.encounter or state.encounter,
             details={**state.details, **fact.details},
         )
+        if (
+            fact.kind == "encounter"
+            and merged.details.get("location") != state.details.get("location")
+            and state.details.get("location")
+        ):
+            merged.details["moved_at"] = fact.details.get("moved_at") or iso(
+                fact.known_at if fact.revised_at == DAWN else fact.revised_at
+            )
+        elif "moved_at" in fact.details:  # to another bed on the same ward
+            merged.details["moved_at"] = (
+                state.details.get("moved_at") if state.details.get("location") else fact.details["moved_at"]
+            )
         # Saying the same again changes nothing, not even the time from which it has been known.
         if merged != state:
             state = replace(

@@ -8,12 +8,12 @@ from fastapi.responses import JSONResponse
 from wardwire.adapters.files import split_bytes
 from wardwire.engine.service import NotStored, Service
 from wardwire.engine.worklist import work_document
-from wardwire.web.bodies import read_body
+from wardwire.web.bodies import Bodies
 
 _WAIT_SECONDS = 2
 
 
-def dilution_routes(service: Service) -> APIRouter:
+def dilution_routes(service: Service, bodies: Bodies) -> APIRouter:
     router = APIRouter()
 
     async def answer(specimens: list[str], problems: list[str]) -> Response:
@@ -28,12 +28,12 @@ def dilution_routes(service: Service) -> APIRouter:
 
     @router.get("/dilution")
     async def for_tube(specimen: str) -> Response:
-        return await answer([specimen], [])
+        return await answer([specimen.replace("\0", "")], [])
 
     @router.post("/dilution")
     async def for_message(request: Request) -> Response:
         limit = service.site.config.limits.message_bytes
-        body = await read_body(request, limit)
+        body = await bodies.read(request)
         arrivals = [service.intake.receive(item) for item in ([body] if body.problem else split_bytes(body.raw, limit))]
         try:
             await service.accept(arrivals)

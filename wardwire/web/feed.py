@@ -14,7 +14,7 @@ from wardwire.adapters.files import Item
 from wardwire.adapters.sources import DEFAULT_SOURCE
 from wardwire.engine.service import NotStored, Service
 from wardwire.timeline.reading import Problem, Reading
-from wardwire.web.bodies import read_body
+from wardwire.web.bodies import Bodies
 
 _ISSUE_TYPES = {
     "structure": "structure",
@@ -51,7 +51,7 @@ def _issue(problem: Problem) -> dict[str, Any]:
     return issue | ({"expression": [problem.place]} if problem.place else {})
 
 
-def feed_routes(service: Service) -> APIRouter:
+def feed_routes(service: Service, bodies: Bodies) -> APIRouter:
     router = APIRouter()
 
     @router.get("/metadata")
@@ -75,7 +75,9 @@ def feed_routes(service: Service) -> APIRouter:
         source = request.path_params.get("source", DEFAULT_SOURCE)
         if not _PATHS[method].fullmatch(path) or not _SOURCE.fullmatch(source):
             return refusal(404, "not-supported", "use POST [base], POST [base]/Type, or PUT or DELETE [base]/Type/id")
-        item = await read_body(request, service.site.config.limits.message_bytes)
+        item = await bodies.read(request)
+        if method == "POST" and not path and not item.raw and service.poll_soon(source):
+            return Response()  # a Subscription's notice with no payload
         arrival = service.intake.receive(item, source, f"{method} {path}")
         try:
             await service.accept([arrival])

@@ -1,6 +1,7 @@
 """A site's counts for Prometheus. They are read from the store at each scrape, so a restart does not reset them."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -12,6 +13,9 @@ _GAUGES = {
     "backlog": "Messages acknowledged and not yet mapped and scored",
     "quarantined": "Messages held, in whole or in part",
     "outbox_pending": "Results waiting to be sent",
+    "backlog_seconds": "The age of the oldest message in the backlog",
+    "dead_letters": "Results that were refused, or are held",
+    "unmapped_codes": "Codes that reach no concept, and that the site has not said to ignore",
 }
 _COUNTERS = {"received": "Messages journaled", "resent": "Messages that came again unchanged"}
 _LABELLED = {
@@ -34,6 +38,15 @@ class SiteCollector(Collector):
         for model in counts["models"]:
             alarms.add_metric([model], model in counts["alarms"])
         yield alarms
+        heard = GaugeMetricFamily(
+            "wardwire_feed_heard_timestamp_seconds", "Each source's last message", labels=["source"]
+        )
+        for source, at in counts["last_heard"].items():
+            heard.add_metric([source], datetime.fromisoformat(at).timestamp())
+        yield heard
+        yield GaugeMetricFamily(
+            "wardwire_failing_connections", "Destinations and servers that are failing", len(counts["failing"])
+        )
         for name, text in _COUNTERS.items():
             yield CounterMetricFamily(f"wardwire_{name}", text, counts[name])
         for name, (text, labels) in _LABELLED.items():

@@ -9,7 +9,7 @@ from wardwire.adapters.fhir import views
 from wardwire.adapters.fhir.scope import Scope, codings, resource_key
 from wardwire.timeline.facts import Coding, Details, Fact, Term
 from wardwire.timeline.identity import Change
-from wardwire.timeline.instants import DAWN, MINUTE, NEVER
+from wardwire.timeline.instants import DAWN, MINUTE, NEVER, iso
 from wardwire.timeline.reading import Chart, Referent, Refusal
 
 _EVENT = {
@@ -61,6 +61,12 @@ def _coded(scope: Scope, fact: Fact, element: str) -> Fact:
     return fact
 
 
+def _us_core(patient: views.Patient, name: str) -> str | None:
+    parts = (part for it in patient.extension if it.url.endswith(f"/us-core-{name}") for part in it.extension)
+    codes = [part.value_coding.code for part in parts if part.url == "ombCategory"]
+    return "multiracial" if len(codes) > 1 else next(iter(codes), None)
+
+
 def read_patient(scope: Scope, patient: views.Patient) -> Chart:
     # An old number may since have been given to another record, so it joins nothing.
     sent = (scope.identifier(identifier) for identifier in patient.identifier if identifier.use != "old")
@@ -71,6 +77,10 @@ def read_patient(scope: Scope, patient: views.Patient) -> Chart:
         name=", ".join(filter(None, (name.family, *name.given[:1]))) if name else None,
         birth_date=(patient.birth_date or "")[:10],
         sex=patient.gender,
+        race=_us_core(patient, "race"),
+        ethnicity=_us_core(patient, "ethnicity"),
+        marital_status=next((it.code for it in patient.marital_status.coding), patient.marital_status.text),
+        zip=next((it.postal_code for it in patient.address if it.use != "old"), None),
     )
     fact = Fact("patient", scope.key, details=details, flags=("known_at_estimated",))
     if died := scope.time(patient.deceased_date_time, "deceasedDateTime"):
@@ -94,10 +104,12 @@ def read_encounter(scope: Scope, encounter: views.Encounter) -> Chart:
     status = _status(scope, encounter, _ENCOUNTER)
     ended = ended if status in ("finished", "unknown") else None
     stay = max(reversed(encounter.location), key=lambda it: it.period.start or "", default=views.Stay())
+    moved = scope.time(stay.period.start, "location.period.start") if len(encounter.location) > 1 else None
     parent = scope.target(encounter.part_of, "Encounter")
     details = _said(
         location=stay.location.display,
         disposition=encounter.hospitalization.discharge_disposition.label,
+        moved_at=iso(moved.at) if moved else None,
         part_of=parent.id if parent else None,
         **{"class": _CLASSES.get(encounter.class_.code or "", encounter.class_.code)},
     )

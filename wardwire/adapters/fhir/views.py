@@ -171,7 +171,21 @@ class PatientLink(View, frozen=True):
     type: str = ""
 
 
+class Extension(View, frozen=True):
+    url: str = ""
+    value_coding: Coding = Coding()
+    extension: "tuple[Extension, ...]" = ()
+
+
+class Address(View, frozen=True):
+    use: str | None = None
+    postal_code: str | None = None
+
+
 class Patient(Resource, frozen=True):
+    extension: tuple[Extension, ...] = ()
+    address: tuple[Address, ...] = ()
+    marital_status: Concept = Concept()
     name: tuple[Name, ...] = ()
     gender: str | None = None
     birth_date: str | None = None

@@ -15,12 +15,19 @@ _DTM = re.compile(
     r"(\d{4})(?:(\d\d)(?:(\d\d)(?:(\d\d)(?:(\d\d)(?:(\d\d)(?:\.?(\d{1,9}))?)?)?)?)?)?(?:([+-]\d\d):?([0-5]\d)|(Z))?",
     re.ASCII,
 )
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?")
 _PUNCTUATION = re.compile(r"(?<=^\d{4})-(?=\d\d-)|(?<=^\d{4}-\d\d)-|(?<=^.{10})[T ]|(?<=^\d{8})[T ]|:(?=\d\d)")
 
 
-@lru_cache(maxsize=4096)
 def read_time(text: str, zone: tzinfo, written_at: Instant | None) -> tuple[When, tzinfo | None]:
     """A DTM, and its own offset if it has one. ValueError if it is not a time."""
+    # When it was written matters only in the hour that autumn repeats.
+    found = _read_time(text, zone, None)
+    return _read_time(text, zone, written_at) if "repeated_hour" in found[0].flags else found
+
+
+@lru_cache(maxsize=16384)
+def _read_time(text: str, zone: tzinfo, written_at: Instant | None) -> tuple[When, tzinfo | None]:
     # The standard has no punctuation in a time. Some senders add ISO 8601's, which leaves no doubt of the meaning.
     match = _DTM.fullmatch(text) or _DTM.fullmatch(_PUNCTUATION.sub("", text[:19]) + text[19:])
     if not match:
@@ -72,7 +79,10 @@ class Value(NamedTuple):
 
 def read_value(obx: Segment, zone: tzinfo, decimal_comma: bool | None) -> Value:
     """OBX-5 by its type in OBX-2. Whatever is not plainly one number is kept as text."""
-    value_type, raw, marks = obx.get(2).upper(), obx.raw(5), obx.delimiters
+    raw = obx.raw(5)
+    if obx.raw(2) == "NM" and not decimal_comma and _PLAIN_NUMBER.fullmatch(raw):
+        return Value(float(raw))
+    value_type, marks = obx.get(2).upper(), obx.delimiters
     if not raw:
         return Value()
     if value_type in ("CE", "CWE", "CNE", "CF"):

@@ -8,6 +8,7 @@ from wardwire.timeline.reading import Problem
 START, END = b"\x0b", b"\x1c"
 _BOUNDARY = re.compile(rb"[\x0b\x1c]")
 _BETWEEN_FRAMES = b"\r\n\0 \t"
+_CONTENT = re.compile(rb"[^\r\n\0 \t]")
 _KEPT_OF_OVERSIZED = 4096
 
 
@@ -27,11 +28,19 @@ class Deframer:
         self._started = False
         self._discarding = False  # the rest of a frame that has been refused for its size
 
+    def __len__(self) -> int:
+        return len(self._buffer)
+
     @property
     def is_midway(self) -> bool:
-        return bool(self._buffer.strip(_BETWEEN_FRAMES))
+        return _CONTENT.search(self._buffer) is not None
 
     def feed(self, data: bytes) -> list[Frame]:
+        # Nearly always, a read is one whole frame.
+        is_one = not self._buffer and data[:1] == START and data.find(END) == len(data) - 2 and data[-1:] == b"\r"
+        if is_one and data.find(START, 1) < 0 and len(data) - 3 <= self._limit:
+            self._started = self._discarding = False
+            return [Frame(data[1:-2])]
         frames: list[Frame] = []
         at = 0
         for boundary in _BOUNDARY.finditer(data):

@@ -77,6 +77,10 @@ class Segment:
     def raw(self, field: int) -> str:
         return self._fields[field] if field < len(self._fields) else ""
 
+    def first_fields(self, count: int) -> list[str]:
+        """Raw, with empty ones to make up the number."""
+        return self._fields + [""] * (count - len(self._fields))
+
     def get(self, field: int, component: int = 1) -> str:
         """One component of the first repeat: its first subcomponent, unescaped and trimmed."""
         if field >= len(self._fields) or not (text := self._fields[field]):
@@ -87,7 +91,8 @@ class Segment:
         components = text.partition(marks.repeat)[0].split(marks.component, component)
         if component > len(components):
             return ""
-        return marks.unescape(components[component - 1].partition(marks.subcomponent)[0]).strip()
+        text = components[component - 1]
+        return text if text.isalnum() else marks.unescape(text.partition(marks.subcomponent)[0]).strip()
 
     def repeats(self, field: int) -> list[list[str]]:
         """The components of each repeat, still escaped."""
@@ -139,26 +144,27 @@ def tokenize(text: str, encoding: str = "utf-8") -> Message:
         lines = text.split("\n")
     else:
         lines = re.sub(_MIXED_ENDING % re.escape(marks.field), "\r", text.replace("\r\n", "\r")).split("\r")
-    rows: list[tuple[int, list[str]]] = []
-    stray_breaks = 0
+    segments: list[Segment] = []
+    seen: dict[str, int] = {}
+    strays: dict[int, list[str]] = {}
+    separator = marks.field
     for number, line in enumerate(lines):
-        if line[3:4] != marks.field or not _SEGMENT_NAME.match(line):
+        fields = line.split(separator)
+        if fields[0] not in seen and (len(fields) == 1 or not _SEGMENT_NAME.fullmatch(fields[0])):
             bare = line.strip()
             if not bare:
                 continue
-            if bare[3:4] in ("", marks.field) and _SEGMENT_NAME.match(bare.upper() if bare[3:] else bare):
-                line = bare[:3].upper() + bare[3:]
-            else:
-                rows[-1][1].append(line)
-                stray_breaks += 1
+            if bare[3:4] not in ("", separator) or not _SEGMENT_NAME.match(bare.upper() if bare[3:] else bare):
+                strays.setdefault(len(segments) - 1, []).append(line)
                 continue
-        rows.append((number, [line]))
-    segments = []
-    seen: dict[str, int] = {}
-    for number, pieces in rows:
-        fields = "\n".join(pieces).split(marks.field)
-        if fields[0] == "MSH":
-            fields.insert(1, marks.field)  # MSH-1 is the separator itself
-        seen[fields[0]] = ordinal = seen.get(fields[0], 0) + 1
+            fields = (bare[:3].upper() + bare[3:]).split(separator)
+        name = fields[0]
+        if name == "MSH":
+            fields.insert(1, separator)  # MSH-1 is the separator itself
+        seen[name] = ordinal = seen.get(name, 0) + 1
         segments.append(Segment(fields, marks, number, ordinal))
-    return Message(segments, stray_breaks)
+    for at, pieces in strays.items():
+        *whole, cut = (old := segments[at]).first_fields(0)
+        fields = whole + "\n".join([cut, *pieces]).split(separator)
+        segments[at] = Segment(fields, marks, old.line, old.ordinal)
+    return Message(segments, sum(map(len, strays.values())))

@@ -1,13 +1,14 @@
 """PID, MRG and PV1: who the patient is, and where."""
 
+from collections.abc import Iterator
 from datetime import UTC
 
 from wardwire.adapters.hl7v2.datatypes import read_time
-from wardwire.adapters.hl7v2.message import NULL, Segment
+from wardwire.adapters.hl7v2.message import NULL, Delimiters, Segment
 from wardwire.adapters.hl7v2.section import Section, refusal
 from wardwire.timeline.facts import Alias, Coding, Details, Fact, Term
 from wardwire.timeline.identity import Change, Identifier
-from wardwire.timeline.instants import When
+from wardwire.timeline.instants import When, iso
 
 _SEXES = {"M": "male", "F": "female", "O": "other", "A": "other", "U": "unknown", "N": "unknown"}
 _CLASSES = {"I": "inpatient", "O": "outpatient", "E": "emergency", "P": "preadmit", "R": "outpatient", "B": "inpatient"}
@@ -27,34 +28,43 @@ _VISIT_EVENTS = {
 
 def identifiers(section: Section, segment: Segment, *fields: int) -> list[Identifier]:
     """The CX values of the first of `fields` that has any."""
-    envelope, marks = section.envelope, segment.delimiters
+    envelope = section.envelope
     authorities = envelope.sources.authorities
     for field in fields:
         found = []
-        for components in segment.repeats(field):
-            value, _, _, issued_by, id_type = (*components, "", "", "", "")[:5]
-            value = marks.unescape(value).strip()
-            if not value:
-                continue
-            name, universal, universal_type = (
-                marks.unescape(part).strip() for part in (*issued_by.split(marks.subcomponent), "", "")[:3]
-            )
-            issuer = f"urn:oid:{universal}" if universal_type == "ISO" and universal[:1].isdigit() else universal
+        for value, name, issuer, id_type in _read_cx(segment.raw(field), segment.delimiters):
             if issuer in authorities:
                 name, issuer = authorities[issuer], ""
             elif not name:
                 name, issuer = issuer or envelope.source.authority, ""
             alias = Alias(authorities.get(name, name), value) if name else Alias("", value, envelope.reading.source)
-            found.append(Identifier(alias, marks.unescape(id_type).strip().upper(), issuer))
+            found.append(Identifier(alias, id_type, issuer))
         if found:
             return found
     return []
+
+
+def _read_cx(raw: str, marks: Delimiters) -> Iterator[tuple[str, str, str, str]]:
+    """The value, the authority's short name and universal id, and the type."""
+    for repeat in raw.split(marks.repeat):
+        value, _, _, issued_by, id_type = (*repeat.split(marks.component), "", "", "", "")[:5]
+        parts = [value, id_type, *(*issued_by.split(marks.subcomponent), "", "")[:3]]
+        value, id_type, name, universal, universal_type = [marks.unescape(it).strip() if it else it for it in parts]
+        if value:
+            is_oid = universal_type == "ISO" and universal[:1].isdigit()
+            yield value, name, f"urn:oid:{universal}" if is_oid else universal, id_type.upper()
 
 
 def read_patient(section: Section, pid: Segment) -> None:
     is_registration = section.envelope.message_type == "ADT"
     name = ", ".join(filter(None, (pid.get(5), pid.get(5, 2))))
     said = {"name": (5, name), "birth_date": (7, _birth_date(section, pid)), "sex": (8, _SEXES.get(pid.get(8).upper()))}
+    said |= {
+        "race": (10, pid.get(10)),
+        "ethnicity": (22, pid.get(22)),
+        "marital_status": (16, pid.get(16)),
+        "zip": (11, pid.get(11, 5)),
+    }
     details: Details = {
         detail: value or None for detail, (field, value) in said.items() if value or pid.raw(field) == NULL
     }
@@ -146,6 +156,8 @@ def read_visit(section: Section, pv1: Segment) -> None:
     details: Details = {detail: value or None for detail, (field, value) in said.items() if value or pv1.raw(field)}
     if event == "A13":
         details["disposition"] = None
+    if event in ("A02", "A06") and occurred:
+        details["moved_at"] = iso(occurred.at)
     service = (Coding("", pv1.get(10)),) if pv1.get(10) else ()
     fact = Fact(
         "encounter",

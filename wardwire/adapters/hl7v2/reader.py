@@ -5,7 +5,7 @@ import re
 from wardwire.adapters.hl7v2 import care, header, patients
 from wardwire.adapters.hl7v2.datatypes import read_time
 from wardwire.adapters.hl7v2.message import Message, Segment
-from wardwire.adapters.hl7v2.observations import read_observation
+from wardwire.adapters.hl7v2.observations import Results
 from wardwire.adapters.hl7v2.orders import Order, order_groups, read_order, state_order
 from wardwire.adapters.hl7v2.section import Envelope, Section, refusal
 from wardwire.adapters.sources import APPLICATION, Sources
@@ -60,7 +60,7 @@ def _open(message: Message, reading: Reading, sources: Sources, arrived_at: Inst
 
 def _read_message(message: Message, envelope: Envelope) -> None:
     reading = envelope.reading
-    if sum(segment.name == "MSH" for segment in message.segments) > 1:
+    if "MSH" in [segment.name for segment in message.segments[1:]]:
         raise Refusal("structure", "a second MSH segment is inside the message")
     if reading.message_type == "QBP^Q11" and (specimen := message.first("QPD").get(3)):
         reading.queries.append(specimen)
@@ -136,9 +136,11 @@ def _read_order_group(section: Section, order: Order, previous: Order) -> None:
         return
     if message_type in _RESULTS and order.status == "cancelled" and order.numbers:
         section.attempt(state_order, order, {})
+    results = None
     for segment in order.segments:
         if segment.name == "OBX":
-            section.attempt(read_observation, segment, order)
+            results = results or Results(section, order)
+            section.attempt(results.read, segment)
         elif segment.name == "RXA" and message_type == "RAS":
             section.attempt(care.read_administration, segment, order)
 

@@ -1,6 +1,5 @@
 """The segments about one patient, with all that the message says about how to read them."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import tzinfo
@@ -39,10 +38,13 @@ class Section:
     patient: str = ""  # stands in a key for a missing order or visit number
     visit: str | None = None
     account: str = ""
-    _keys: Counter[object] = field(default_factory=Counter)
+    _keys: dict[object, int] = field(default_factory=dict)
 
     def first(self, name: str) -> Segment:
-        return next((segment for segment in self.segments if segment.name == name), ABSENT)
+        for segment in self.segments:
+            if segment.name == name:
+                return segment
+        return ABSENT
 
     def each(self, name: str, read: Callable[["Section", Segment], None]) -> None:
         for segment in self.segments:
@@ -99,7 +101,7 @@ class Section:
     def key(self, *parts: str, at: Instant | None = None) -> str:
         """A key for a fact. One that recurs in the message at the same time is numbered, so that both are kept."""
         key = "|".join(("hl7", *parts))
-        self._keys[key, at] = count = self._keys[key, at] + 1
+        self._keys[key, at] = count = self._keys.get((key, at), 0) + 1
         return key if count == 1 else f"{key}|#{count}"
 
     def add(self, fact: Fact, moment: When | None, revised_at: Instant | None = None) -> None:

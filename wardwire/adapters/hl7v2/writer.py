@@ -7,21 +7,21 @@ on a neat tube they would multiply the result, so nothing here writes them.
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import model_validator
 
 from wardwire.adapters.analyzers import Analyzer, Work
 from wardwire.adapters.hl7v2.datatypes import write_time
 from wardwire.adapters.hl7v2.message import Message, escape
 from wardwire.adapters.sources import APPLICATION
-from wardwire.timeline.identity import Identifier
+from wardwire.settings import Section
+from wardwire.timeline.facts import Alias
+from wardwire.timeline.identity import Identifier, Person
 from wardwire.timeline.instants import Instant
 from wardwire.timeline.systems import hl7_system
 
 
-class LisDialect(BaseModel):
+class LisDialect(Section):
     """How an LIS or middleware takes a change to an order."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     application: str = ""  # MSH-5
     facility: str = ""  # MSH-6
@@ -54,7 +54,9 @@ def segment(name: str, fields: dict[int, str]) -> str:
     return "|".join([name, *(fields.get(number, "") for number in range(first, max(fields) + 1))]).rstrip("|")
 
 
-def _message(kind: str, receiver: Sequence[str], stamp: Stamp, segments: Sequence[str], profile: str = "") -> bytes:
+def whole_message(
+    kind: str, receiver: Sequence[str], stamp: Stamp, segments: Sequence[str], profile: str = "", *, security: str = ""
+) -> bytes:
     header = {2: "^~\\&", 3: APPLICATION, 5: escape(receiver[0]), 6: escape(receiver[1]), 7: write_time(stamp.at)}
     header |= {
         9: f"{kind}^{kind.replace('^', '_')}",
@@ -63,7 +65,7 @@ def _message(kind: str, receiver: Sequence[str], stamp: Stamp, segments: Sequenc
         12: "2.5.1",
     }
     header |= {15: "NE", 16: "AL"} if profile == "LAB-28" else {}
-    header |= {18: "UNICODE UTF-8", 21: profile and f"{profile}^IHE"}
+    header |= {8: security, 18: "UNICODE UTF-8", 21: profile and f"{profile}^IHE"}
     return ("\r".join([segment("MSH", header), *segments]) + "\r").encode()
 
 
@@ -81,7 +83,7 @@ def write_instruction(work: Work, lis: LisDialect, stamp: Stamp) -> bytes:
             segment("OBX", {1: "1", 2: "SN", 3: join(lis.code, "Run at dilution", "L"), 5: _ratio(work), 11: "O"})
         )
     body = {"OML^O33": specimen + orders, "OML^O21": orders + specimen, "ORM^O01": orders}[lis.message]
-    return _message(lis.message, (lis.application, lis.facility), stamp, [_pid(work), *body])
+    return whole_message(lis.message, (lis.application, lis.facility), stamp, [_pid(work), *body])
 
 
 def write_work(specimen: str, work: Sequence[Work], name: str, analyzer: Analyzer, stamp: Stamp) -> bytes:
@@ -93,14 +95,14 @@ def write_work(specimen: str, work: Sequence[Work], name: str, analyzer: Analyze
             container,
             segment("ORC", {1: "DC", 9: write_time(stamp.at)}),
         ]
-        return _message("OML^O33", (name, ""), stamp, nothing, "LAB-28")
+        return whole_message("OML^O33", (name, ""), stamp, nothing, "LAB-28")
     body = [_pid(work[0]), next(_specimen(work[0])), container]
     for it in work:
         test = join(analyzer.test_code(it.order), it.order.term.display, "L") if analyzer.tests else _test(it)
         body += _order("NW", it, test, stamp)
         # Dilution is an option of the profile, so an analyzer that is not asked for one is not sent the segment.
         body += [_tcd(it, test)] if it.factor > 1 or it.is_rerun else []
-    return _message("OML^O33", (name, ""), stamp, body, "LAB-28")
+    return whole_message("OML^O33", (name, ""), stamp, body, "LAB-28")
 
 
 def write_query_response(query: Message, stamp: Stamp, *, is_accepted: bool) -> bytes:
@@ -115,19 +117,20 @@ def write_query_response(query: Message, stamp: Stamp, *, is_accepted: bool) -> 
         segment("QAK", {1: echoed[2], 2: "OK" if is_accepted else "AR", 3: echoed[1]}),
         segment("QPD", echoed),
     ]
-    return _message("RSP^K11", (query.msh.get(3), query.msh.get(4)), stamp, body, "LAB-27")
+    return whole_message("RSP^K11", (query.msh.get(3), query.msh.get(4)), stamp, body, "LAB-27")
 
 
 def _pid(work: Work) -> str:
-    person, sent_as = work.person, work.order.alias
     # The identifier on the order comes first: the LIS may not have heard of a merge.
+    return patient_segment(work.person, work.order.alias, work.patient_name)
+
+
+def patient_segment(person: Person, sent_as: Alias, name: str) -> str:
     names = sorted(person.identifiers, key=lambda it: (it.alias.is_resource, it.alias != sent_as))
     names = [it for it in names if it.alias == sent_as or it.alias not in person.retired]
     names = [it for it in names if not it.alias.is_resource] or names[:1]
     # PID-5 is required; name type U says that none is given.
-    return segment(
-        "PID", {1: "1", 3: "~".join(map(_cx, names)), 5: join(*work.patient_name.split(", ", 1)) or "^^^^^^U"}
-    )
+    return segment("PID", {1: "1", 3: "~".join(map(_cx, names)), 5: join(*name.split(", ", 1)) or "^^^^^^U"})
 
 
 def _cx(identifier: Identifier) -> str:

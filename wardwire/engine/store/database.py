@@ -1,8 +1,14 @@
-"""Connections, transactions and migrations."""
+"""Connections, transactions and migrations, on SQLite or PostgreSQL.
+
+On both, one transaction writes at a time. That keeps the journal, each patient and each merge in one order, however
+many nodes there are.
+"""
 
 import threading
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -18,10 +24,11 @@ from sqlalchemy import (
     create_engine,
     event,
     inspect,
+    make_url,
     select,
     text,
 )
-from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy.exc import DBAPIError
 
 from wardwire.engine.store import tables
 
@@ -32,50 +39,101 @@ ITEMS: BindParameter[Any] = bindparam("items", expanding=True)  # see select_in
 SCHEMA = "0001"
 _MIGRATIONS = Path(__file__).parent / "migrations"
 _MOST_PARAMETERS = 900
+# A node that has lost its network must let go of its locks within about half a minute.
+_SESSION = (
+    "synchronous_commit=on tcp_keepalives_idle=10 tcp_keepalives_interval=5 tcp_keepalives_count=3 "
+    "tcp_user_timeout=30000 jit=off"
+)
 
 
 class SchemaError(Exception):
     pass
 
 
+def _lock_number(name: str) -> int:
+    return zlib.crc32(f"wardwire {name}".encode())
+
+
 class Database:
-    def __init__(self, path: Path, *, durable: bool = True) -> None:
-        # Parameters are patient data, and errors end up in logs.
-        self._engine = create_engine(URL.create("sqlite", database=str(path)), hide_parameters=True, max_overflow=-1)
+    def __init__(self, place: Path | str, *, durable: bool = True, lock_seconds: float = 30) -> None:
+        """`place` is a SQLite file, or a PostgreSQL URL."""
+        self.is_shared = isinstance(place, str)
         # SQLite makes a second writer poll. Within one process, a lock hands over at once.
-        self._writing = threading.Lock()
+        self._writing, self._writer = threading.Lock(), list[Connection]()
+        # Parameters are patient data, and errors end up in logs.
+        options: dict[str, Any] = {"hide_parameters": True, "max_overflow": -1, "pool_size": 10}
+        if isinstance(place, str):
+            session = " ".join(f"-c {it}" for it in (*_SESSION.split(), f"lock_timeout={round(1000 * lock_seconds)}"))
+            arguments = {"options": session, "connect_timeout": 5, "tcp_user_timeout": 30_000, "keepalives_idle": 10}
+            self._engine = create_engine(
+                make_url(place).set(drivername="postgresql+psycopg"), connect_args=arguments, **options
+            )
+            self._begin_read = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY"
+            self._begin_write = f"SELECT pg_advisory_xact_lock({_lock_number('write')})"
+            return
+        self._engine = create_engine(URL.create("sqlite", database=str(place)), **options)
+        self._begin_read, self._begin_write = "BEGIN", "BEGIN IMMEDIATE"
 
         @event.listens_for(self._engine, "connect")
         def configure(connection: Any, _: object) -> None:
             connection.isolation_level = None  # we say when a transaction begins, and of which kind
             # FULL syncs the log at every commit, which is what lets an ACK be a promise.
-            sync = "FULL" if durable else "OFF"
-            for pragma in ("busy_timeout=30000", "journal_mode=WAL", f"synchronous={sync}", "fullfsync=ON"):
+            pragmas = (
+                f"busy_timeout={round(1000 * lock_seconds)} journal_mode=WAL synchronous={'FULL' if durable else 'OFF'}"
+            )
+            for pragma in (
+                *pragmas.split(),
+                "fullfsync=ON",
+                "cache_size=-16000",
+                "secure_delete=ON",
+                "wal_autocheckpoint=4000",
+                "journal_size_limit=67108864",
+            ):
                 connection.execute(f"PRAGMA {pragma}")
-            connection.execute("PRAGMA cache_size=-32000")
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
         """One consistent view."""
         with self._engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN")
+            connection.exec_driver_sql(self._begin_read)
             yield connection
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
         """All or nothing, and on disk when the block ends."""
-        with self._writing, self._engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-            yield connection
+        with self._writing:
+            # Always the same connection, whose cache SQLite empties whenever another one writes.
+            connection = self._writer.pop() if self._writer else self._engine.connect()
+            try:
+                with connection.begin():
+                    connection.exec_driver_sql(self._begin_write)
+                    yield connection
+            except BaseException:
+                connection.close()
+                raise
+            self._writer.append(connection)
 
-    def migrate(self) -> None:
+    def claim(self, job: str, *, is_exclusive: bool = True) -> "Claim":
+        return Claim(self._engine if self.is_shared else None, job, is_exclusive)
+
+    def forget_deleted(self) -> None:
+        """Empty SQLite's log, which still holds what was deleted. PostgreSQL's vacuum does this in its own time."""
+        if not self.is_shared:
+            with self._writing, self._engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def version(self) -> str | None:
         with self.read() as connection:
             is_new = not inspect(connection).has_table("alembic_version")
-            found = None if is_new else connection.scalar(text("SELECT version_num FROM alembic_version"))
-        if found == SCHEMA:
+            found: str | None = None if is_new else connection.scalar(text("SELECT version_num FROM alembic_version"))
+        return found
+
+    def migrate(self) -> None:
+        if (found := self.version()) == SCHEMA:
             return
         if found is not None and found > SCHEMA:
             raise SchemaError(f"the database has schema {found}, from a later release; this one reads up to {SCHEMA}")
+
         from alembic import command, config
 
         with self.write() as connection:
@@ -84,7 +142,41 @@ class Database:
             command.upgrade(settings, "head")
 
     def close(self) -> None:
+        while self._writer:
+            self._writer.pop().close()
         self._engine.dispose()
+
+
+class Claim:
+    """A job that one node does at a time. PostgreSQL frees it when that node's connection ends, however it ends."""
+
+    def __init__(self, engine: Any, job: str, is_exclusive: bool) -> None:
+        self._engine, self._connection, self._has_it = engine, list[Connection](), False
+        self._take = f"SELECT pg_try_advisory_lock{'' if is_exclusive else '_shared'}({_lock_number(job)})"
+        self.terms = 0  # how many times it has been won; what was cached in an earlier term may be stale
+
+    def is_held(self) -> bool:
+        """Take it if it is free. With SQLite there is one node, which has every job."""
+        if self._engine is None:
+            return True
+        try:
+            self._connection = self._connection or [
+                self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
+            ]
+            has_it = bool(self._connection[0].exec_driver_sql("SELECT true" if self._has_it else self._take).scalar())
+        except DBAPIError:
+            self.close()
+            raise
+        self.terms += has_it and not self._has_it
+        self._has_it = has_it
+        return has_it
+
+    def close(self) -> None:
+        self._has_it = False
+        while self._connection:
+            with suppress(DBAPIError):
+                (connection := self._connection.pop()).invalidate()
+                connection.close()
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -98,43 +190,53 @@ def select_in(connection: Connection, statement: Executable, items: Iterable[obj
     return [
         row
         for chunk in chunks(items, _MOST_PARAMETERS)
-        for row in connection.execute(statement, {"items": chunk} | others)
+        for row in connection.execute(statement, {"items": chunk} | others).all()
     ]
 
 
+@cache
+def _insert(dialect: str, table: str, columns: tuple[str, ...], ending: str) -> str:
+    names, marks = (
+        ", ".join(f'"{it}"' for it in columns),
+        ", ".join(["?" if dialect == "sqlite" else "%s"] * len(columns)),
+    )
+    return f'INSERT INTO "{table}" ({names}) VALUES ({marks}) {ending}'
+
+
 def insert_rows(
-    connection: Connection, table: Table, columns: Sequence[str], rows: Sequence[tuple[object, ...]]
+    connection: Connection, table: Table, columns: Sequence[str], rows: Sequence[tuple[object, ...]], ending: str = ""
 ) -> None:
     """Straight to the driver: for rows this narrow, SQLAlchemy's own handling costs as much as the insert."""
     if rows:
-        names, marks = ", ".join(f'"{column}"' for column in columns), ", ".join("?" * len(columns))
-        connection.exec_driver_sql(f'INSERT INTO "{table.name}" ({names}) VALUES ({marks})', list(rows))
+        connection.exec_driver_sql(_insert(connection.dialect.name, table.name, tuple(columns), ending), list(rows))
+
+
+@cache
+def _or_update(table: Table) -> str:
+    keys = ", ".join(f'"{column.name}"' for column in table.primary_key)
+    others = ", ".join(f'"{it.name}" = excluded."{it.name}"' for it in table.c if not it.primary_key)
+    return f"ON CONFLICT ({keys}) DO {f'UPDATE SET {others}' if others else 'NOTHING'}"
 
 
 def upsert(connection: Connection, table: Table, rows: Sequence[Mapping[str, object]]) -> None:
     if rows:
-        statement = insert(table)
-        others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
-        if others:
-            connection.execute(statement.on_conflict_do_update(list(table.primary_key), set_=others), rows)
-        else:
-            connection.execute(statement.on_conflict_do_nothing(), rows)
-
-
-_TALLY = insert(tables.tally)
-_ADD_TO_TALLY = _TALLY.on_conflict_do_update(
-    ["family", "name"], set_={"total": tables.tally.c.total + _TALLY.excluded.total}
-)
+        insert_rows(
+            connection, table, list(rows[0]), [tuple(row[name] for name in rows[0]) for row in rows], _or_update(table)
+        )
 
 
 def count(connection: Connection, counts: Mapping[tuple[str, str], int]) -> None:
-    if counts:
-        rows = [{"family": family, "name": name, "total": total} for (family, name), total in counts.items()]
-        connection.execute(_ADD_TO_TALLY, rows)
+    adding = "ON CONFLICT (family, name) DO UPDATE SET total = tally.total + excluded.total"
+    insert_rows(
+        connection, tables.tally, ("family", "name", "total"), [(*key, it) for key, it in counts.items() if it], adding
+    )
+
+
+_SETTING = select(tables.setting.c.value).where(tables.setting.c.name == bindparam("name"))
 
 
 def get_setting(connection: Connection, name: str) -> str | None:
-    value: str | None = connection.scalar(select(tables.setting.c.value).where(tables.setting.c.name == name))
+    value: str | None = connection.scalar(_SETTING, {"name": name})
     return value
 
 

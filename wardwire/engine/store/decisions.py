@@ -1,11 +1,11 @@
 """Stored decisions, and when each patient is next due."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 import safetensors.numpy
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, Select, bindparam, delete, insert, select, update
 
 from wardwire.engine.store.database import ITEMS, AnyRow, count, select_in, upsert
 from wardwire.engine.store.tables import decision, due, outbox
@@ -23,13 +23,22 @@ _SUCCEEDED = (
     update(decision).where(decision.c.episode == bindparam("of"), decision.c.is_current).values(is_current=False)
 )
 _INSERT = insert(decision).returning(decision.c.number)
+_MARKED = select(decision.c.number, decision.c.body, decision.c.is_shadow)
 _WHOLE = select(decision.c.number, decision.c.body, decision.c.features)
 _SCHEDULED = select(due.c.alias_id, due.c.model).where(due.c.alias_id.in_(ITEMS))
 _EARLIEST = select(due).where(due.c.model.in_(ITEMS)).order_by(due.c.due_at).limit(1)
 _UNSCHEDULE = delete(due).where(due.c.alias_id == bindparam("of"), due.c.model == bindparam("name"))
 
 
-def add(connection: Connection, made: Decision, arrays: Arrays, alias_id: int, *, is_shadow: bool) -> int:
+def add(
+    connection: Connection,
+    made: Decision,
+    arrays: Arrays,
+    alias_id: int,
+    entries: Iterable[int] = (),
+    *,
+    is_shadow: bool,
+) -> int:
     connection.execute(_SUCCEEDED, {"of": made.episode})
     outcome = str(made.result.__struct_config__.tag)
     row = {
@@ -42,9 +51,11 @@ def add(connection: Connection, made: Decision, arrays: Arrays, alias_id: int, *
         "expires_at": made.expires_at,
         "is_current": True,
         "is_shadow": is_shadow,
+        "is_alert": made.is_alert,
         "outcome": outcome,
         "body": msgspec.json.encode(made),
-        "features": zlib.compress(safetensors.numpy.save(dict(arrays))) if arrays else b"",
+        "features": zlib.compress(safetensors.numpy.save(dict(arrays)), 1) if arrays else b"",
+        "entries": msgspec.msgpack.encode(sorted({made.anchor.entry, *entries})),
     }
     count(connection, {("decisions", f"{made.model} {outcome}"): 1})
     number: int = connection.execute(_INSERT, row).scalar_one()
@@ -56,11 +67,32 @@ def current(connection: Connection, alias_ids: Iterable[int], since: Instant) ->
     return [_DECISION.decode(body) for (body,) in select_in(connection, _CURRENT, alias_ids, since=since)]
 
 
-def unexpired(connection: Connection, now: Instant) -> list[Decision]:
-    query = (
-        select(decision.c.body).where(decision.c.is_current, decision.c.expires_at > now).order_by(decision.c.number)
-    )
-    return [_DECISION.decode(body) for body in connection.scalars(query)]
+def _marked(connection: Connection, query: Select[int, bytes, bool]) -> list[tuple[Decision, bool]]:
+    """Oldest first, each with whether it was made in shadow."""
+    return [(_DECISION.decode(body), is_shadow) for _, body, is_shadow in sorted(connection.execute(query))]
+
+
+def standing_at(connection: Connection, alias_ids: Sequence[int] | None, now: Instant) -> list[tuple[Decision, bool]]:
+    """The unexpired decisions of these patients, or of all."""
+    query = _MARKED.where(decision.c.expires_at > now, decision.c.is_current)
+    return _marked(connection, query if alias_ids is None else query.where(decision.c.alias_id.in_(alias_ids)))
+
+
+def of_patients(
+    connection: Connection, alias_ids: Sequence[int], since: Instant, until: Instant
+) -> list[tuple[Decision, bool]]:
+    # Naming both values lets the index reach the times.
+    theirs = decision.c.alias_id.in_(alias_ids), decision.c.is_current.in_([True, False])
+    return _marked(connection, _MARKED.where(*theirs, decision.c.decided_at.between(since, until)))
+
+
+def last_alerts(connection: Connection, model: str, most: int) -> list[tuple[Decision, bool]]:
+    query = _MARKED.where(decision.c.model == model, decision.c.is_alert == True)  # noqa: E712
+    return _marked(connection, query.order_by(decision.c.decided_at.desc()).limit(most))
+
+
+def is_shadow(connection: Connection, number: int) -> bool:
+    return bool(connection.scalar(select(decision.c.is_shadow).where(decision.c.number == number)))
 
 
 def _whole(rows: Iterable[AnyRow]) -> list[tuple[int, Decision, Arrays]]:
@@ -121,3 +153,14 @@ def scheduled(connection: Connection, alias_ids: Iterable[int]) -> set[tuple[int
 def earliest(connection: Connection, models: Iterable[str]) -> tuple[int, str, Instant] | None:
     row = connection.execute(_EARLIEST, {"items": list(models)}).first()
     return (row.alias_id, row.model, row.due_at) if row else None
+
+
+def retire_after(connection: Connection, time: Instant, now: Instant) -> int:
+    """Decisions made after `time` no longer stand, and the whole schedule is looked at again."""
+    ahead = update(decision).where(decision.c.expires_at > time, decision.c.decided_at > time, decision.c.is_current)
+    retired = connection.execute(ahead.values(is_current=False).returning(decision.c.alias_id, decision.c.model)).all()
+    if retired:
+        connection.execute(update(due).values(due_at=now))
+    for alias_id, model in set(retired):
+        schedule(connection, alias_id, model, now)
+    return len(retired)

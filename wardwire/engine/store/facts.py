@@ -13,7 +13,7 @@ from wardwire.engine.store import tables, tubes
 from wardwire.engine.store.database import ITEMS, AnyRow, insert_rows, select_in, upsert
 from wardwire.engine.store.patients import Patients
 from wardwire.mappings.mapper import Mapper
-from wardwire.models.contract import Inputs
+from wardwire.models.contract import Inputs, Model
 from wardwire.timeline.facts import NO_TERM, NOBODY, Alias, Fact, Term
 from wardwire.timeline.history import History
 from wardwire.timeline.instants import DAWN, NEVER, Instant
@@ -23,6 +23,7 @@ _ALIASES: BindParameter[Any] = bindparam("aliases", expanding=True)
 _FACT, _TERM, _REFERENT = msgspec.json.Decoder(Fact), msgspec.json.Decoder(Term), msgspec.json.Decoder(Referent)
 _encode = msgspec.json.Encoder().encode
 
+_DOMAINS = {"encounter": "encounter", "appointment": "visit"}
 _fact = tables.fact.c
 _VERSIONS = select(_fact.alias_id, _fact.term_id, _fact.body).order_by(_fact.id)
 _ALL = _VERSIONS.where(_fact.alias_id.in_(_ALIASES))
@@ -63,34 +64,35 @@ class Facts:
 
     def __init__(self) -> None:
         self.terms: dict[int, Term] = {}
-        self._ids: dict[Term, int] = {}
+        self.ids: dict[Term, int] = {}
         self._selections: dict[tuple[str, Inputs], _Selection] = {}
 
     def refresh(self, connection: Connection) -> None:
         for number, body in connection.execute(_NEWER_TERMS, {"after": len(self.terms)}):
             self.terms[number] = term = _TERM.decode(body)
-            self._ids[term] = number
+            self.ids[term] = number
 
     def add(self, connection: Connection, facts: Sequence[Fact], ids: Mapping[Alias, int]) -> None:
-        if any(fact.term not in self._ids for fact in facts):
+        if any(fact.term not in self.ids for fact in facts):
             self.refresh(connection)
             rows = []
-            for term in dict.fromkeys(fact.term for fact in facts if fact.term not in self._ids):
-                self._ids[term] = number = len(self.terms) + 1
+            for term in dict.fromkeys(fact.term for fact in facts if fact.term not in self.ids):
+                self.ids[term] = number = len(self.terms) + 1
                 self.terms[number], body = term, _encode(term)
                 rows.append((number, hashlib.sha256(body).digest()[:20], body))
             insert_rows(connection, tables.term, ["id", "digest", "body"], rows)
         versions = [
             (
                 ids[fact.alias],
-                self._ids[fact.term],
+                self.ids[fact.term],
                 NEVER if fact.observed_at is None else fact.observed_at,
                 fact.key,
+                fact.seq,
                 _encode(replace(fact, term=NO_TERM, alias=NOBODY)),
             )
             for fact in facts
         ]
-        insert_rows(connection, tables.fact, ["alias_id", "term_id", "observed_at", "key", "body"], versions)
+        insert_rows(connection, tables.fact, ["alias_id", "term_id", "observed_at", "key", "seq", "body"], versions)
         keep_waiting(connection, facts)
         tubes.add(connection, facts, ids)
 
@@ -116,6 +118,27 @@ class Facts:
             )
         return History(alias, patients.register, self._decode(rows, patients), mapper)
 
+    def histories(
+        self,
+        connection: Connection,
+        patients: Patients,
+        aliases: Sequence[Alias],
+        mapper: Mapper,
+        inputs: Inputs | None,
+    ) -> Iterator[History]:
+        """Of several patients in one query, from the beginning."""
+        owner = {number: alias for alias in aliases for number in patients.relative_ids(alias)}
+        rows = connection.execute(_ALL.add_columns(_fact.key), {"aliases": list(owner)}).all()
+        if inputs is not None:
+            wanted = self._select(mapper, inputs)
+            terms = {*wanted.recent, *wanted.lasting}
+            keys = {key for _, term_id, _, key in rows if term_id in terms}
+            rows = [row for row in rows if row[3] in keys]
+        versions: dict[Alias, list[Fact]] = {alias: [] for alias in aliases}
+        for row, fact in zip(rows, self._decode(rows, patients), strict=True):
+            versions[owner[row[0]]].append(fact)
+        return (History(alias, patients.register, facts, mapper) for alias, facts in versions.items())
+
     def since(self, connection: Connection, patients: Patients, alias: Alias, mapper: Mapper, time: Instant) -> History:
         """The patient, and all that has happened to them since a time."""
         self.refresh(connection)
@@ -127,7 +150,11 @@ class Facts:
         for number in range(selection.through + 1, len(self.terms) + 1):
             term = self.terms[number]
             names = mapper.meaning(term).names
-            if term.domain in ("patient", "encounter") or names & inputs.lasting:
+            if (
+                term.domain in ("patient", "encounter", "visit")
+                or names & inputs.lasting
+                or (term.domain == "diagnosis" and inputs.all_diagnoses)
+            ):
                 selection.lasting.append(number)
             elif names & inputs.recent or not term.codings:  # a cancel need not say what was ordered
                 selection.recent.append(number)
@@ -141,11 +168,19 @@ class Facts:
             patients.load_ids(row.alias_id for row in rows)
         return self._decode(rows, patients)
 
+    def of_entry(self, connection: Connection, patients: Patients, seq: int) -> list[Fact]:
+        """What one journal entry stated."""
+        self.refresh(connection)
+        patients.load_ids(
+            ids := connection.scalars(select(tables.mention.c.alias_id).where(tables.mention.c.seq == seq)).all()
+        )
+        return self._decode(connection.execute(_ALL.where(_fact.seq == seq), {"aliases": ids}), patients)
+
     def _decode(self, rows: Iterable[AnyRow], patients: Patients) -> list[Fact]:
         facts = []
-        for alias_id, term_id, body in rows:
-            fact = _FACT.decode(body)
-            fact.alias, fact.term = patients.aliases[alias_id], self.terms[term_id]
+        for row in rows:
+            fact = _FACT.decode(row[2])
+            fact.alias, fact.term = patients.aliases[row[0]], self.terms[row[1]]
             facts.append(fact)
         return facts
 
@@ -159,13 +194,19 @@ class Facts:
             if not fact.references or all((key, fact.key) in waiting for key in fact.references.values()):
                 yield alias_id, fact
 
-    def holders_of(self, connection: Connection, mapper: Mapper, names: Iterable[str]) -> list[int]:
-        """The aliases that have a fact with one of these concepts or groups."""
+    def holders_of(self, connection: Connection, mapper: Mapper, model: Model) -> list[int]:
+        """The aliases that have a fact that can open one of a model's episodes."""
         self.refresh(connection)
-        wanted = set(names)
-        terms = [number for number, term in self.terms.items() if wanted & mapper.meaning(term).names]
+        names = {name for _, name in model.triggers}
+        domains = {_DOMAINS[kind] for kind, name in model.triggers if not name}
+        named = [number for number, term in self.terms.items() if names & mapper.meaning(term).names]
         query = select(_fact.alias_id).where(_terms("terms")).group_by(_fact.alias_id).order_by(func.min(_fact.id))
-        return list(connection.scalars(query, {"terms": terms}))
+        found = dict.fromkeys(connection.scalars(query, {"terms": named}))
+        unnamed = [number for number, term in self.terms.items() if term.domain in domains]
+        for alias_id, term_id, body in connection.execute(_VERSIONS.where(_terms("terms")), {"terms": unnamed}):
+            if alias_id not in found and model.opens(replace(_FACT.decode(body), term=self.terms[term_id])):
+                found[alias_id] = None
+        return list(found)
 
 
 def holders(connection: Connection, keys: Iterable[str]) -> dict[str, set[int]]:

@@ -86,6 +86,14 @@ def filed_through(connection: Connection) -> int:
     return last_seq(connection) if first is None else first - 1
 
 
+def last_enqueued(connection: Connection) -> int:
+    return connection.scalar(select(func.max(backlog.c.seq))) or 0
+
+
+def backlog_size(connection: Connection) -> int:
+    return connection.scalar(select(func.count()).select_from(backlog)) or 0
+
+
 def enqueue(connection: Connection, entries: Iterable[Entry]) -> None:
     insert_rows(connection, backlog, ["seq"], [(entry.seq,) for entry in entries])
 

@@ -10,8 +10,11 @@ from wardwire.adapters.outbound import Receipt
 from wardwire.engine.store import decisions
 from wardwire.engine.store.database import count
 from wardwire.engine.store.tables import outbox
-from wardwire.timeline.instants import Instant
+from wardwire.timeline.instants import MINUTE, Instant
 from wardwire.timeline.results import Decision
+
+DEAD = ("refused", "held")
+LONGEST_WAIT = 20 * MINUTE
 
 
 class Letter(NamedTuple):
@@ -21,27 +24,33 @@ class Letter(NamedTuple):
     is_superseded: bool
     expires_at: Instant
     attempts: int
+    in_doubt: bool
+    called_for_at: Instant
     payload: bytes
 
 
 _earlier = outbox.alias("earlier")
 _IS_EARLIER = (_earlier.c.episode == outbox.c.episode) & (_earlier.c.id < outbox.c.id)
+_IS_WAITING = (_earlier.c.destination + "" == outbox.c.destination) & (_earlier.c.id < outbox.c.id)
+# Columns are compared through an expression so that SQLite goes by episode or patient, and not through the whole queue.
 _NEXT = (
     select(*(outbox.c[name] for name in Letter._fields))
-    .where(outbox.c.state == "pending", outbox.c.destination == bindparam("to"), outbox.c.retry_at <= bindparam("wall"))
-    # `state` is compared through an expression so that SQLite goes by episode, and not through the whole queue.
-    .where(
-        ~exists().where(
-            _IS_EARLIER, _earlier.c.destination + "" == outbox.c.destination, _earlier.c.state + "" == "pending"
-        )
-    )
+    .where(outbox.c.state == "pending", outbox.c.destination == bindparam("to"))
+    # A time too far ahead was set before the clock jumped back.
+    .where(~outbox.c.retry_at.between(bindparam("soon"), bindparam("far")))
+    .where(~exists().where(_IS_EARLIER, _IS_WAITING, _earlier.c.state + "" == "pending"))
+    .where(~exists().where(_earlier.c.alias_id == outbox.c.alias_id, _earlier.c.state == "pending", _IS_WAITING))
     .order_by(outbox.c.id)
     .limit(1)
 )
-_WAS_TRIED = select(exists().where(outbox.c.id == bindparam("letter"), _IS_EARLIER, _earlier.c.attempts > 0))
+_WAS_TRIED = select(
+    exists().where(
+        outbox.c.id == bindparam("letter"), _IS_EARLIER, _earlier.c.in_doubt | (_earlier.c.state + "" == "sent")
+    )
+)
 _SUPERSEDE = (
     update(outbox)
-    .where(outbox.c.episode == bindparam("of"), outbox.c.state + "" == "pending", ~outbox.c.is_retraction)
+    .where(outbox.c.episode == bindparam("of"), (outbox.c.state + "").in_(("pending", *DEAD)), ~outbox.c.is_retraction)
     .values(is_superseded=True, retry_at=0)
 )
 _INSERT = insert(outbox)
@@ -56,7 +65,10 @@ def _row(number: int, decision: Decision, destination: str, payload: bytes) -> d
         "destination": destination,
         "payload": payload,
         "expires_at": decision.expires_at,
+        "alias_id": 0,
+        "called_for_at": decision.decided_at if decision.amends else min(decision.due_at, decision.decided_at),
         "state": "pending",
+        "in_doubt": False,
         "is_retraction": False,
         "is_superseded": False,
         "attempts": 0,
@@ -71,13 +83,14 @@ def add(
     decision: Decision,
     payloads: Mapping[str, bytes],
     expires_at: Instant,
+    alias_id: int,
     *,
     is_retraction: bool,
 ) -> None:
     """Whatever of its episode is still waiting is superseded, even if this one has nowhere to go."""
     connection.execute(_SUPERSEDE, {"of": decision.episode})
     for destination, payload in payloads.items():
-        terms = {"expires_at": expires_at, "is_retraction": is_retraction}
+        terms = {"expires_at": expires_at, "is_retraction": is_retraction, "alias_id": alias_id}
         connection.execute(_INSERT, _row(number, decision, destination, payload) | terms)
 
 
@@ -85,7 +98,7 @@ def note_answer(
     connection: Connection, destination: str, decision_ids: Iterable[str], payload: bytes, receipt: Receipt
 ) -> None:
     """The answer to a query does not wait in the outbox. It is put here afterwards, as the record of its decisions."""
-    state = "sent" if receipt.outcome == "accepted" else "refused"
+    state = "sent" if receipt.outcome == "accepted" else "unanswered"
     for number, decision, _ in (decisions.with_id(connection, it)[-1] for it in decision_ids):
         outcome = {"state": state, "attempts": 1, "detail": receipt.detail}
         connection.execute(_INSERT, _row(number, decision, destination, payload) | outcome)
@@ -105,8 +118,8 @@ def record_of(connection: Connection, number: int) -> list[dict[str, object]]:
 
 
 def next_letter(connection: Connection, destination: str, wall: Instant) -> Letter | None:
-    """The oldest that may be tried now. Within an episode, none overtakes another."""
-    row = connection.execute(_NEXT, {"to": destination, "wall": wall}).first()
+    """The oldest that may be tried now. Within an episode or a patient, none overtakes another."""
+    row = connection.execute(_NEXT, {"to": destination, "soon": wall + 1, "far": wall + LONGEST_WAIT}).first()
     return Letter(*row) if row else None
 
 
@@ -116,7 +129,12 @@ def follows_an_attempt(connection: Connection, letter: Letter) -> bool:
 
 
 def mark_tried(connection: Connection, letter: Letter) -> None:
-    connection.execute(_CHANGE, {"letter": letter.id, "attempts": letter.attempts + 1})
+    connection.execute(_CHANGE, {"letter": letter.id, "attempts": letter.attempts + 1, "in_doubt": True})
+
+
+def mark_unsent(connection: Connection, letter: Letter) -> None:
+    """This try is known not to have arrived, so the doubt is what it was before."""
+    connection.execute(_CHANGE, {"letter": letter.id, "in_doubt": letter.in_doubt})
 
 
 def postpone(connection: Connection, letter: Letter, retry_at: Instant, detail: str) -> None:
@@ -130,3 +148,10 @@ def settle(connection: Connection, letter: Letter, destination: str, state: str,
 
 def last_id(connection: Connection) -> int:
     return connection.scalar(select(func.max(outbox.c.id))) or 0
+
+
+def is_moving(connection: Connection, destinations: Iterable[str]) -> bool:
+    """Whether one of these has letters waiting, and none that has failed."""
+    waiting = select(outbox.c.destination, func.max(outbox.c.detail)).where(outbox.c.state == "pending")
+    failures = dict(connection.execute(waiting.group_by(outbox.c.destination)).all())
+    return any(failures.get(name) == "" for name in destinations)

@@ -30,7 +30,7 @@ class Setting(SQLModel, table=True):
 
 
 class Journal(SQLModel, table=True):
-    __table_args__ = (Index("ix_journal_control", "source", "control_id"), {"sqlite_autoincrement": True})
+    __table_args__ = (Index("ix_journal_control", "control_id", "source"), {"sqlite_autoincrement": True})
 
     seq: int | None = _serial()
     digest: bytes = _bytes(unique=True)
@@ -45,7 +45,16 @@ class Journal(SQLModel, table=True):
     message_type: str
     control_id: str
     repeats: int | None = _big(default=None)  # the entry that this one reprocesses
-    raw: bytes = _bytes()
+    raw: bytes = _bytes()  # empty once it has been pruned or purged
+
+
+class Mention(SQLModel, table=True):
+    """An entry that is about a patient."""
+
+    __table_args__ = (Index("ix_mention_seq", "seq"), {"sqlite_with_rowid": False})
+
+    alias_id: int = _big(primary_key=True)
+    seq: int = _big(primary_key=True)
 
 
 class Backlog(SQLModel, table=True):
@@ -106,6 +115,7 @@ class Fact(SQLModel, table=True):
     term_id: int = _big()
     observed_at: int = _big()
     key: str
+    seq: int = _big()
     body: bytes = _bytes()
 
 
@@ -141,7 +151,7 @@ class Deployment(SQLModel, table=True):
     candidate: str  # a bundle in shadow beside it
     approver: str
     report: int | None = _big(default=None)
-    account: str  # of the operating system, that made the change
+    account: str  # that made the change
     at: int = _big()
 
 
@@ -196,6 +206,7 @@ class Due(SQLModel, table=True):
 class Decision(SQLModel, table=True):
     __table_args__ = (
         Index("ix_decision_current", "alias_id", "is_current", "decided_at"),
+        Index("ix_decision_alerts", "model", "is_alert", "decided_at"),
         Index("ix_decision_bundle", "bundle", "decided_at"),
     )
 
@@ -209,20 +220,28 @@ class Decision(SQLModel, table=True):
     expires_at: int = _big(index=True)
     is_current: bool
     is_shadow: bool
+    is_alert: bool
     outcome: str  # the kind of its result
     body: bytes = _bytes()
     features: bytes = _bytes()  # safetensors, compressed with zlib
+    entries: bytes = _bytes()  # the journal entries that it cites
 
 
 class Outbox(SQLModel, table=True):
-    __table_args__ = (Index("ix_outbox_queue", "state", "destination", "id"),)
+    __table_args__ = (
+        Index("ix_outbox_queue", "state", "destination", "id"),
+        Index("ix_outbox_patient", "alias_id", "state"),
+    )
 
     id: int | None = _serial()
     decision: int = _big(index=True)
     model: str
     episode: str = Field(index=True)
     destination: str
-    state: str  # pending, then sent, refused, expired, superseded, needless or stopped
+    alias_id: int = _big()  # the lowest of the patient's, by which their letters are kept in order
+    called_for_at: int = _big()
+    state: str  # pending; then sent, expired, superseded, needless or stopped; or refused or held, until dismissed
+    in_doubt: bool  # whether a try may have arrived
     is_retraction: bool  # needless unless something earlier in the episode may have arrived
     is_superseded: bool
     expires_at: int = _big()
@@ -230,6 +249,52 @@ class Outbox(SQLModel, table=True):
     retry_at: int = _big()  # on the wall clock
     detail: str
     payload: bytes = _bytes()
+
+
+class BundleFile(SQLModel, table=True):
+    """So that a bundle added at one node reaches the others."""
+
+    __tablename__ = "bundle_file"
+
+    model: str = Field(primary_key=True)
+    bundle: str = Field(primary_key=True)
+    name: str = Field(primary_key=True)
+    content: bytes = _bytes()
+
+
+class Wanted(SQLModel, table=True):
+    """A patient whose history is to be fetched from a server, or has been."""
+
+    alias_id: int = _big(primary_key=True)
+    server: str = Field(primary_key=True)
+    is_fetched: bool = Field(index=True)
+    asked_at: int = _big()
+
+
+class Stray(SQLModel, table=True):
+    """One of the first values of a term that got no concept."""
+
+    id: int | None = _serial()
+    term_id: int = _big()
+    value: float | None = None
+    text: str | None = None
+
+
+class Token(SQLModel, table=True):
+    name: str = Field(primary_key=True)
+    digest: bytes = _bytes(unique=True)
+    role: str
+    sees_distress: bool
+    made_at: int = _big()
+
+
+class Audit(SQLModel, table=True):
+    id: int | None = _serial()
+    at: int = _big()
+    actor: str
+    action: str
+    patient: str = Field(index=True)
+    detail: str
 
 
 def _table(name: str) -> Table:
@@ -241,3 +306,5 @@ setting, journal, backlog, finding, tally = map(_table, ("setting", "journal", "
 alias, link, term, fact, referent, waiting = map(_table, ("alias", "link", "term", "fact", "referent", "waiting"))
 map_version, deployment, due, decision, outbox = map(_table, ("map_version", "deployment", "due", "decision", "outbox"))
 report, trained_on, feed, tube, task = map(_table, ("report", "trained_on", "feed", "tube", "task"))
+mention, bundle_file, wanted, stray = map(_table, ("mention", "bundle_file", "wanted", "stray"))
+token, audit = map(_table, ("token", "audit"))

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from wardwire.models.contract import Section
+from wardwire.settings import Section
 
 
 class Assay(Section):

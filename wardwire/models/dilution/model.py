@@ -231,6 +231,13 @@ class SampleDilution(Model):
             )
         return None
 
+    def minutes_saved(self, later: Timeline, decision: Decision) -> float | None:
+        if (outcome := self.label(later, Occasion.of(decision))) is None or not isinstance(decision.result, Dilution):
+            return None
+        assay, ratio = self.assay_for(decision.anchor)[1], outcome.value or 0
+        usual, told = (assay.expected_minutes(it, lambda level: ratio >= level) for it in (1, decision.result.factor))
+        return usual - told
+
     def closes_at(self, occasion: Occasion) -> Instant:
         return occasion.due_at
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wardwire.models.contract import Features
+from wardwire.models.contract import Arrays, Features
 from wardwire.timeline.facts import Fact
 from wardwire.timeline.history import Timeline
 from wardwire.timeline.instants import DAY, HOUR, Instant
@@ -35,64 +35,95 @@ ASSESSMENTS = {
     "nausea": ("None", "Nausea", "Vomiting"),
 }
 DRUGS = ("opioid", "antiemetic", "prokinetic", "laxative", "opioid_antagonist_gut", "nsaid")
+# CCS groups. 145 (obstruction) and 238 (surgical complications) hold the outcome's own codes, and so are left out.
+DIAGNOSES = tuple(
+    f"ccs:{it}"
+    for it in (2, 14, 15, 47, 49, 50, 52, 55, 58, 59, 98, 106, 108, 127, 144, 146, 148, 157, 158, 250, 251, 661)
+)
 RESECTIONS = ("right", "transverse", "left", "sigmoid", "partial", "total", "rectal")
 
 SERIES_NAMES = (
     "days_since_surgery",
+    "surgery_hours",
     *MEASURES,
     *(f"{concept}={category}" for concept, categories in ASSESSMENTS.items() for category in categories),
     *DRUGS,
+    *DIAGNOSES,
 )
 STATIC_NAMES = (
     "age",
-    "surgery_hours",
     "male",
     *(f"{approach}_{resection}" for resection in RESECTIONS for approach in ("open", "laparoscopic")),
 )
-_COLUMN = {name: column for column, name in enumerate(SERIES_NAMES)}
+COLUMN = {name: column for column, name in enumerate(SERIES_NAMES)}
+_CATEGORIES = {concept: COLUMN[f"{concept}={categories[0]}"] for concept, categories in ASSESSMENTS.items()}
+_DRUGS, _DIAGNOSES = frozenset(DRUGS), frozenset(DIAGNOSES)
 
 
 def sample(timeline: Timeline, operation: Sequence[Fact], time_zero: Instant) -> Features:
-    """Up to the step that holds `timeline.now`. Step k ends at k steps after the start of the grid, inclusive."""
+    """From the first step that has a value up to the one that holds `timeline.now`: 109 at most.
+
+    Step k ends at k steps after the start of the grid, inclusive.
+    """
+    now, end_of_grid = timeline.now, time_zero + STEPS_AFTER * STEP
 
     def step_of(instant: Instant) -> int:
-        return STEPS_BEFORE - (time_zero - instant) // STEP
+        return STEPS_BEFORE - (time_zero - min(instant, end_of_grid)) // STEP
 
-    steps = min(step_of(timeline.now), STEPS_BEFORE + STEPS_AFTER) + 1
+    steps = step_of(now) + 1
     values = np.full((steps, len(SERIES_NAMES)), np.nan, np.float32)
-    values[:, 0] = (np.arange(steps) - STEPS_BEFORE) * STEP / DAY
-    basis = list(operation)
+    basis, diagnoses, first = list(operation), [], min(STEPS_BEFORE, steps - 1)
     for fact in timeline.facts:
-        if (
-            fact.observed_at is None
-            or fact.observed_at > timeline.now
-            or not 0 <= (step := step_of(fact.observed_at)) < steps
-        ):
+        at, concept = fact.observed_at, fact.concept
+        if fact.kind == "condition":
+            diagnoses += [fact] if fact.status != "provisional" and fact.groups & _DIAGNOSES else []
             continue
-        if fact.kind == "observation" and fact.concept in _COLUMN:
-            values[step, _COLUMN[fact.concept]] = fact.value
-        elif fact.kind == "observation" and fact.concept in ASSESSMENTS:
-            categories = ASSESSMENTS[fact.concept]
-            first = _COLUMN[f"{fact.concept}={categories[0]}"]
-            values[step, first : first + len(categories)] = [fact.text == category for category in categories]
-        elif fact.kind == "medication" and (classes := [_COLUMN[name] for name in DRUGS if name in fact.groups]):
-            values[step, classes] = np.nan_to_num(values[step, classes]) + 1  # doses in the step
+        if at is None or at > now or at > end_of_grid or (step := STEPS_BEFORE - (time_zero - at) // STEP) < 0:
+            continue
+        if fact.kind == "observation" and concept in COLUMN:
+            values[step, COLUMN[concept]] = fact.value
+        elif fact.kind == "observation" and concept in ASSESSMENTS:
+            flags = [fact.text == category for category in ASSESSMENTS[concept]]
+            values[step, _CATEGORIES[concept] : _CATEGORIES[concept] + len(flags)] = flags
+        elif fact.kind == "medication" and (classes := fact.groups & _DRUGS):
+            for column in map(COLUMN.__getitem__, classes):
+                values[step, column] = 1 + (doses if (doses := values[step, column]) > 0 else 0)
         else:
             continue
         basis.append(fact)
-    if timeline.patient:
-        basis.append(timeline.patient)
-    return Features({"values": values, "static": np.array(_static(timeline, operation, time_zero), np.float32)}, basis)
+        first = step if step < first else first
+
+    # Training takes a loss at each step, so these two count from when they were posted, and not from their dates.
+    for fact in diagnoses:
+        posted = max(step_of(fact.known_at if fact.opened_at is None else fact.opened_at), first)
+        values[posted:, [COLUMN[group] for group in fact.groups & _DIAGNOSES]] = 1
+    for part in operation:
+        began, ended = part.observed_at, part.ended_at
+        if (
+            part.kind == "procedure"
+            and part.status != "planned"
+            and "date_only" not in part.flags
+            and began
+            and ended
+            and began < ended <= now
+        ):
+            known = values[max(step_of(part.known_at), STEPS_BEFORE) :, COLUMN["surgery_hours"]]
+            known[:] = np.fmax(known, (ended - began) / HOUR)
+    values[:, 0] = (np.arange(steps) - STEPS_BEFORE) * STEP / DAY
+    basis += [*diagnoses, *filter(None, [timeline.patient])]
+    return Features(
+        {"values": values[first:], "static": np.array(_static(timeline, operation, time_zero), np.float32)}, basis
+    )
+
+
+def hours_after_surgery(arrays: Arrays) -> int:
+    """At the end of the last step."""
+    return round(24 * float(arrays["values"][-1, 0]))
 
 
 def _static(timeline: Timeline, operation: Sequence[Fact], time_zero: Instant) -> list[float]:
     age = timeline.age_at(time_zero)
     sex = timeline.patient.details.get("sex") if timeline.patient else None
-    hours = [
-        (part.ended_at - part.observed_at) / HOUR
-        for part in operation
-        if part.ended_at and part.observed_at and part.ended_at > part.observed_at and "date_only" not in part.flags
-    ]
     subtypes = [
         any(
             f"colorectal:{resection}" in it.groups and ("laparoscopic" in it.groups) == laparoscopic for it in operation
@@ -102,7 +133,6 @@ def _static(timeline: Timeline, operation: Sequence[Fact], time_zero: Instant) -
     ]
     return [
         math.nan if age is None else age / 100,
-        max(hours, default=math.nan),
         math.nan if sex not in ("male", "female") else sex == "male",
         *(subtypes if any(subtypes) else [math.nan] * len(subtypes)),
     ]

@@ -1,7 +1,6 @@
-"""Every 4 hours after a colorectal resection, the risk of ileus within 30 days of it."""
+"""Every 4 hours around a colorectal resection, the risk of ileus within 30 days of it."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from types import MappingProxyType
 
 import numpy as np
@@ -18,21 +17,20 @@ from wardwire.models.contract import (
     Occasion,
     Outcome,
     Settings,
+    Table,
     Training,
 )
-from wardwire.models.ileus import features
-from wardwire.models.ileus.features import STEP, STEPS_AFTER
-from wardwire.models.sequences import carry_forward
+from wardwire.models.ileus import cohort, evaluation, features, serving
+from wardwire.models.ileus.cohort import SURGERY, time_zero
+from wardwire.models.ileus.features import STEP, STEPS_AFTER, STEPS_BEFORE
+from wardwire.models.wording import band, main_contributors
 from wardwire.timeline.facts import SNOMED, Coding, Fact
 from wardwire.timeline.history import Timeline
 from wardwire.timeline.instants import DAWN, DAY, HOUR, Instant
-from wardwire.timeline.results import NotScored, Risk
+from wardwire.timeline.results import Decision, NotScored, Risk
 
-SURGERY = "colorectal_surgery"
 HORIZON = 30 * DAY
-# Procedure codes that are this close together describe one visit to the theatre.
-_ONE_OPERATION = 12 * HOUR
-_MOST_AT_ONCE = 16
+_STEADY = 0.02
 
 
 class IleusSettings(Settings):
@@ -49,90 +47,125 @@ class PostoperativeIleus(Model):
     )
     baseline_name = "the length of the operation"
     starter = STARTERS / "ileus"
-    triggers = frozenset({("procedure", SURGERY)})
-    is_scheduled = True
+    triggers = frozenset({("procedure", SURGERY), ("appointment", SURGERY)})
+    is_scheduled = can_mark_sources = True
     settings_type = IleusSettings
     settings: IleusSettings
     inputs = Inputs(
         recent=frozenset({*features.MEASURES, *features.ASSESSMENTS, *features.DRUGS}),
         lookback=19 * DAY,
-        lasting=frozenset({SURGERY, "ileus"}),
+        lasting=frozenset({SURGERY, "ileus", *features.DIAGNOSES}),
     )
 
     def occasions(self, timeline: Timeline) -> list[Occasion]:
-        surgery = _open_surgery(timeline)
+        surgery = cohort.open_surgery(timeline)
         if surgery is None:
             return []
-        step = (timeline.now - _time_zero(surgery)) // STEP
-        due_at = _time_zero(surgery) + step * STEP
-        is_due = 1 <= step <= STEPS_AFTER and not _is_discharged(timeline, surgery)
-        return [Occasion(surgery, due_at, due_at + STEP)] if is_due else []
+        step = (timeline.now - time_zero(surgery)) // STEP
+        if not _first_step(surgery) <= step <= STEPS_AFTER or cohort.is_discharged(timeline, surgery):
+            return []
+        # Until then, a patient with no vital signs is at home.
+        if step < 1 and not self._has_vitals(timeline):
+            return []
+        return [Occasion(surgery, due_at := time_zero(surgery) + step * STEP, due_at + STEP)]
+
+    def _has_vitals(self, timeline: Timeline) -> bool:
+        return timeline.now - timeline.latest(features.VITALS) <= self.settings.max_hours_without_vitals * HOUR
 
     def exclusion(self, timeline: Timeline) -> str:
-        surgeries, surgery = timeline.of_kind("procedure", SURGERY), _open_surgery(timeline)
-        if not surgeries:
-            return "no colorectal resection is known"
+        surgery = cohort.latest_surgery(timeline)
+        if surgery is None:
+            return "the surgery is not over" if cohort.surgeries(timeline) else "no colorectal resection is known"
         if timeline.has_died:
             return "the patient has died"
-        if surgery is None:
-            return "ileus has been diagnosed" if _onset(timeline, surgeries[-1]) else "the surgery is not over"
-        if _is_discharged(timeline, surgery):
-            return "the patient has been discharged"
+        if cohort.onset(timeline, surgery) is not None:
+            return "ileus has been diagnosed"
+        if cohort.is_discharged(timeline, surgery):
+            left = max(stay.ended_at or DAWN for stay in timeline.of_kind("encounter"))
+            return (
+                "the surgery was first reported at or after discharge"
+                if surgery.known_at >= left
+                else "the patient has been discharged"
+            )
+        if timeline.now < time_zero(surgery):
+            return "the surgery is still to come"
         return "it is less than 4 hours since surgery" if self.next_due(timeline) else "the 14 days are over"
 
     def next_due(self, timeline: Timeline) -> Instant | None:
         # The schedule runs on through a discharge, which may be cancelled or followed by a readmission.
-        surgery = _open_surgery(timeline)
-        if surgery is None:
-            return None
-        step = max((timeline.now - _time_zero(surgery)) // STEP, 0) + 1
-        return _time_zero(surgery) + step * STEP if step <= STEPS_AFTER else None
+        found, current = [], None if timeline.has_died else cohort.open_surgery(timeline)
+        if current:
+            step = max((timeline.now - time_zero(current)) // STEP + 1, _first_step(current))
+            found += [time_zero(current) + step * STEP] if step <= STEPS_AFTER else []
+        to_come = (it.observed_at for it in cohort.surgeries(timeline) if not timeline.has_died)
+        return min([*found, *(at for at in to_come if at and at > timeline.now)], default=None)
 
     def features(self, timeline: Timeline, occasion: Occasion) -> Features | NotScored:
-        surgery = occasion.anchor
-        time_zero = _time_zero(surgery)
+        surgery, zero = occasion.anchor, time_zero(occasion.anchor)
         if surgery.observed_at is None or "undated" in surgery.flags:
             return NotScored("the surgery has no date")
-        if (age := timeline.age_at(time_zero)) is not None and age < 18:
+        if (age := timeline.age_at(zero)) is not None and age < 18:
             return NotScored("the patient is under 18")
-
-        def latest(*concepts: str) -> Instant:
-            return max((it[-1].observed_at or DAWN for it in map(timeline.series, concepts) if it), default=DAWN)
-
-        if latest(*features.MEASURES, *features.ASSESSMENTS) <= time_zero:
+        if occasion.due_at >= zero + STEP and timeline.latest((*features.MEASURES, *features.ASSESSMENTS)) <= zero:
             return NotScored("there are no observations after surgery")
-        if timeline.now - latest(*features.VITALS) > self.settings.max_hours_without_vitals * HOUR:
+        if not self._has_vitals(timeline):
             return NotScored(f"there are no vital signs from the last {self.settings.max_hours_without_vitals:g} hours")
-        return features.sample(timeline, _operation(timeline, surgery), time_zero)
+        return features.sample(timeline, cohort.operation(timeline, surgery), zero)
 
     def predict(self, bundle: Bundle, batch: Sequence[Arrays]) -> Array:
-        return np.asarray(_member_risks(bundle, batch).mean(axis=1), np.float32)
+        return np.asarray(serving.member_risks(bundle, batch).mean(axis=1), np.float32)
 
     def conclude(self, bundle: Bundle, features: Features, occasion: Occasion) -> Risk:
-        members = _member_risks(bundle, [features.arrays])[0]
-        time_zero = _time_zero(occasion.anchor)
-        rationale = f"{(occasion.due_at - time_zero) // HOUR} hours after surgery."
+        members, change, contributors = serving.last_day(bundle, features.arrays)
+        risk, zero = float(np.mean(members)), time_zero(occasion.anchor)
+        hours = (occasion.due_at - zero) // HOUR
+        rationale = f"{hours} hours after surgery." if hours >= 0 else f"{-hours} hours before the end of surgery."
         if "date_only" in occasion.anchor.flags:
             rationale += " The surgery has a date and no time, so hours count from the end of that day."
-        if bundle.manifest.provenance.origin == "simulator":
-            rationale += " This model was trained on simulated patients, and is not for clinical use."
-        return Risk(float(np.mean(members)), time_zero + HORIZON, float(members.min()), float(members.max()), rationale)
+        elif not any(it.kind == "procedure" and not cohort.is_booking(it) for it in features.basis):
+            rationale += " Hours count from its scheduled end."
+        if change is not None:
+            trend = "steady" if abs(change) < _STEADY else "rising" if change > 0 else "falling"
+            rationale += f" The trend is {trend}: {100 * change:+.1f} points in 24 hours."
+        return Risk(
+            risk,
+            zero + HORIZON,
+            float(members.min()),
+            float(members.max()),
+            rationale + main_contributors(contributors) + bundle.caveat,
+            band(risk, bundle),
+            change,
+            max(it.observed_at or DAWN for it in features.basis if it.kind == "observation"),
+        )
 
     def closes_at(self, occasion: Occasion) -> Instant:
-        return _time_zero(occasion.anchor) + HORIZON
+        return time_zero(occasion.anchor) + HORIZON
 
     def label(self, later: Timeline, occasion: Occasion) -> Outcome | None:
-        onset = _onset(later, occasion.anchor)
-        if onset is not None and onset <= occasion.due_at:
+        onset = cohort.onset(later, occasion.anchor)
+        if onset is None:
+            return Outcome(False)
+        if onset <= occasion.due_at:
             return None  # it had begun, though it had not been written down
-        return Outcome(onset is not None and onset <= self.closes_at(occasion))
+        return Outcome(onset <= self.closes_at(occasion), details={"hours_to_onset": (onset - occasion.due_at) / HOUR})
 
     def baseline(self, arrays: Arrays) -> float:
-        return float(arrays["static"][features.STATIC_NAMES.index("surgery_hours")])
+        return float(arrays["values"][-1, features.COLUMN["surgery_hours"]])
 
-    def strata(self, occasion: Occasion) -> dict[str, str]:
-        day = (occasion.due_at - _time_zero(occasion.anchor) - 1) // DAY + 1
-        return {"Day after surgery": str(day) if day < 5 else "5 to 14"}
+    def strata(self, later: Timeline, occasion: Occasion) -> dict[str, str]:
+        day = (occasion.due_at - time_zero(occasion.anchor) - 1) // DAY + 1
+        return {"Day after surgery": "0 or before" if day < 1 else str(day) if day < 5 else "5 to 14"}
+
+    def tables(self, bundle: Bundle, examples: Sequence[Example], decisions: Sequence[Decision]) -> list[Table]:
+        entry = evaluation.entry_table(decisions)
+        if not examples:
+            return [entry]
+        return [*evaluation.step_tables(examples, serving.member_risks(bundle, [it.arrays for it in examples])), entry]
+
+    def compare(self, train: Sequence[Example], test: Sequence[Example], training: Training) -> list[Table]:
+        from wardwire.models.ileus.transfer import Transfer
+
+        return Transfer(train, training).tables("", test)
 
     def train(self, examples: Sequence[Example], training: Training) -> Trained:
         from wardwire.models.ileus.training import train
@@ -140,79 +173,5 @@ class PostoperativeIleus(Model):
         return train(examples, training)
 
 
-def _member_risks(bundle: Bundle, batch: Sequence[Arrays]) -> Array:
-    """[item, member], at each item's last step. Items of one length go through together, so that none is padded."""
-    found: dict[int, Array] = {}
-    for _, alike in groupby(
-        sorted(range(len(batch)), key=lambda at: len(batch[at]["values"])), lambda at: len(batch[at]["values"])
-    ):
-        rows = list(alike)
-        for some in (rows[start : start + _MOST_AT_ONCE] for start in range(0, len(rows), _MOST_AT_ONCE)):
-            values, static = (np.stack([batch[at][name] for at in some]) for name in ("values", "static"))
-            found |= zip(some, bundle.run(**carry_forward(values), static=static)[:, :, -1].T, strict=True)
-    return np.stack([found[at] for at in range(len(batch))])
-
-
-def _start(surgery: Fact) -> Instant:
-    return surgery.known_at if surgery.observed_at is None else surgery.observed_at
-
-
-def _time_zero(surgery: Fact) -> Instant:
-    """The end of surgery, or the only time that it has. A bare date counts from the end of that day."""
-    return (surgery.ended_at or _start(surgery)) + (DAY if "date_only" in surgery.flags else 0)
-
-
-def _operation(timeline: Timeline, surgery: Fact) -> list[Fact]:
-    performed = (it for it in timeline.of_kind("procedure", SURGERY) if it.status != "planned")
-    return [it for it in performed if abs(_start(it) - _start(surgery)) <= _ONE_OPERATION]
-
-
-def _open_surgery(timeline: Timeline) -> Fact | None:
-    """The latest operation, once it is over; a second one starts again from zero. None after death or ileus."""
-    begun = [
-        it for it in timeline.of_kind("procedure", SURGERY) if it.status != "planned" and _start(it) <= timeline.now
-    ]
-    if not begun:
-        # Booked by a message that does not say so; the schedule must be there when its time comes.
-        begun = [it for it in timeline.of_kind("procedure", SURGERY) if it.status != "planned"][:1]
-    if not begun or timeline.has_died:
-        return None
-    over = [it for it in _operation(timeline, begun[-1]) if it.status != "in-progress" or it.ended_at]
-    surgery = min(
-        over, key=lambda it: ("date_only" in it.flags, it.ended_at is None, it.known_at, it.key), default=None
-    )
-    return surgery if surgery and _onset(timeline, surgery) is None else None
-
-
-def _onset(timeline: Timeline, surgery: Fact) -> Instant | None:
-    onsets = (
-        # A diagnosis with only a date began at some time in that day.
-        max(fact.observed_at, _start(surgery))
-        for fact in timeline.of_kind("condition", "ileus")
-        if fact.status != "provisional"
-        and fact.observed_at is not None
-        and fact.observed_at + (DAY if "date_only" in fact.flags else 0) > _start(surgery)
-    )
-    return min(onsets, default=None)
-
-
-def _is_discharged(timeline: Timeline, surgery: Fact) -> bool:
-    stays = timeline.of_kind("encounter")
-    ended = [
-        stay
-        for stay in stays
-        if stay.status == "finished"
-        and (stay.ended_at or DAWN) <= timeline.now
-        and (
-            (stay.encounter is not None and stay.encounter == surgery.encounter)
-            or (stay.details.get("class") == "inpatient" and (stay.ended_at or DAWN) >= _start(surgery))
-        )
-    ]
-    still_in = (
-        stay
-        for stay in stays
-        if stay.status not in ("finished", "planned")
-        and stay.details.get("class") != "outpatient"
-        and (stay.observed_at or DAWN) > _start(surgery) - 90 * DAY  # older ones were never closed by their sender
-    )
-    return bool(ended) and not any(still_in)
+def _first_step(surgery: Fact) -> int:
+    return -STEPS_BEFORE if cohort.is_booking(surgery) else 1

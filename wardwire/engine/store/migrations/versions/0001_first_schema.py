@@ -23,7 +23,26 @@ def upgrade() -> None:
         sa.UniqueConstraint("value", "authority", "source", name="uq_alias_name"),
     )
     op.create_table(
+        "audit",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("at", sa.BigInteger(), nullable=False),
+        sa.Column("actor", sa.String(), nullable=False),
+        sa.Column("action", sa.String(), nullable=False),
+        sa.Column("patient", sa.String(), nullable=False),
+        sa.Column("detail", sa.String(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("ix_audit_patient", "audit", ["patient"])
+    op.create_table(
         "backlog", sa.Column("seq", SERIAL, autoincrement=False, nullable=False), sa.PrimaryKeyConstraint("seq")
+    )
+    op.create_table(
+        "bundle_file",
+        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("bundle", sa.String(), nullable=False),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("content", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("model", "bundle", "name"),
     )
     op.create_table(
         "decision",
@@ -37,11 +56,14 @@ def upgrade() -> None:
         sa.Column("expires_at", sa.BigInteger(), nullable=False),
         sa.Column("is_current", sa.Boolean(), nullable=False),
         sa.Column("is_shadow", sa.Boolean(), nullable=False),
+        sa.Column("is_alert", sa.Boolean(), nullable=False),
         sa.Column("outcome", sa.String(), nullable=False),
         sa.Column("body", sa.LargeBinary(), nullable=False),
         sa.Column("features", sa.LargeBinary(), nullable=False),
+        sa.Column("entries", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("number"),
     )
+    op.create_index("ix_decision_alerts", "decision", ["model", "is_alert", "decided_at"])
     op.create_index("ix_decision_bundle", "decision", ["bundle", "decided_at"])
     op.create_index("ix_decision_current", "decision", ["alias_id", "is_current", "decided_at"])
     op.create_index("ix_decision_episode", "decision", ["episode"])
@@ -76,6 +98,7 @@ def upgrade() -> None:
         sa.Column("term_id", sa.BigInteger(), nullable=False),
         sa.Column("observed_at", sa.BigInteger(), nullable=False),
         sa.Column("key", sa.String(), nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
         sa.Column("body", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
@@ -117,7 +140,7 @@ def upgrade() -> None:
         sa.UniqueConstraint("digest"),
         sqlite_autoincrement=True,
     )
-    op.create_index("ix_journal_control", "journal", ["source", "control_id"])
+    op.create_index("ix_journal_control", "journal", ["control_id", "source"])
     op.create_table(
         "link",
         sa.Column("id", SERIAL, nullable=False),
@@ -138,13 +161,24 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
+        "mention",
+        sa.Column("alias_id", sa.BigInteger(), nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("alias_id", "seq"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("ix_mention_seq", "mention", ["seq"])
+    op.create_table(
         "outbox",
         sa.Column("id", SERIAL, nullable=False),
         sa.Column("decision", sa.BigInteger(), nullable=False),
         sa.Column("model", sa.String(), nullable=False),
         sa.Column("episode", sa.String(), nullable=False),
         sa.Column("destination", sa.String(), nullable=False),
+        sa.Column("alias_id", sa.BigInteger(), nullable=False),
+        sa.Column("called_for_at", sa.BigInteger(), nullable=False),
         sa.Column("state", sa.String(), nullable=False),
+        sa.Column("in_doubt", sa.Boolean(), nullable=False),
         sa.Column("is_retraction", sa.Boolean(), nullable=False),
         sa.Column("is_superseded", sa.Boolean(), nullable=False),
         sa.Column("expires_at", sa.BigInteger(), nullable=False),
@@ -156,6 +190,7 @@ def upgrade() -> None:
     )
     op.create_index("ix_outbox_decision", "outbox", ["decision"])
     op.create_index("ix_outbox_episode", "outbox", ["episode"])
+    op.create_index("ix_outbox_patient", "outbox", ["alias_id", "state"])
     op.create_index("ix_outbox_queue", "outbox", ["state", "destination", "id"])
     op.create_table(
         "referent",
@@ -179,6 +214,14 @@ def upgrade() -> None:
         sa.Column("name", sa.String(), nullable=False),
         sa.Column("value", sa.String(), nullable=False),
         sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "stray",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("term_id", sa.BigInteger(), nullable=False),
+        sa.Column("value", sa.Float(), nullable=True),
+        sa.Column("text", sa.String(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
         "tally",
@@ -214,6 +257,16 @@ def upgrade() -> None:
         sa.UniqueConstraint("digest"),
     )
     op.create_table(
+        "token",
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("role", sa.String(), nullable=False),
+        sa.Column("sees_distress", sa.Boolean(), nullable=False),
+        sa.Column("made_at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+        sa.UniqueConstraint("digest"),
+    )
+    op.create_table(
         "trained_on",
         sa.Column("bundle", sa.String(), nullable=False),
         sa.Column("alias_id", sa.BigInteger(), nullable=False),
@@ -232,3 +285,12 @@ def upgrade() -> None:
         sa.Column("fact_key", sa.String(), nullable=False),
         sa.PrimaryKeyConstraint("referent_key", "fact_key"),
     )
+    op.create_table(
+        "wanted",
+        sa.Column("alias_id", sa.BigInteger(), nullable=False),
+        sa.Column("server", sa.String(), nullable=False),
+        sa.Column("is_fetched", sa.Boolean(), nullable=False),
+        sa.Column("asked_at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("alias_id", "server"),
+    )
+    op.create_index("ix_wanted_is_fetched", "wanted", ["is_fetched"])

@@ -1,0 +1,1 @@
+"""Pre-screening for psychiatric distress at an eye clinic."""
