@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/installed
 	.venv-demo/bin/wardwire demo
 
-test: .venv/installed $(if $(shell command -v npm),$(PEER)/node_modules/installed)
+test: .venv/installed .venv-sekmet/installed $(if $(shell command -v npm),$(PEER)/node_modules/installed)
 	.venv/bin/pytest -n 2 $(ARGS)
 
 lint: .venv/installed
@@ -30,6 +30,11 @@ fuzz: .venv/installed
 
 bench: .venv/installed .venv-peers/installed $(PEER)/node_modules/installed
 	.venv/bin/python -m benchmarks.speed
+
+.venv-sekmet/installed: tests/peers/sekmet/requirements.txt
+	$(PYTHON) -m venv .venv-sekmet
+	.venv-sekmet/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
 
 # What benchmarks compare us with. They are not our dependencies.
 .venv-peers/installed: benchmarks/peers/requirements.txt

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import postgresql
 from tests.ward import Ward
 
 settings.register_profile(
@@ -39,12 +40,31 @@ def medplum():
         server.kill()
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    if not postgresql.programs():
+        lacking("PostgreSQL is not installed")
+    with postgresql.cluster(is_durable=False) as cluster:
+        yield cluster
+
+
+def pytest_generate_tests(metafunc):
+    if "database" in metafunc.fixturenames and metafunc.definition.get_closest_marker("both_databases"):
+        metafunc.parametrize("database", ["sqlite", "postgresql"], indirect=True)
+
+
 @pytest.fixture
-def make_ward(tmp_path):
+def database(request):
+    """Makes the `database` setting of each new site."""
+    return request.getfixturevalue("postgres").new_database if getattr(request, "param", "") == "postgresql" else str
+
+
+@pytest.fixture
+def make_ward(tmp_path, database):
     wards = []
 
     def make(settings="", **options):
-        wards.append(Ward(tmp_path / f"site{len(wards)}", settings, **options))
+        wards.append(Ward(tmp_path / f"site{len(wards)}", settings, database=database(), **options))
         return wards[-1]
 
     yield make

@@ -1,7 +1,9 @@
 """The `wardwire` command, as a user runs it."""
 
 import json
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +23,18 @@ def run(*arguments, status=0, **options):
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stderr
     return done
+
+
+def new_site(folder, settings="", is_test=True, **destinations):
+    Site.create(folder, "UTC", is_test=is_test, **destinations).close()
+    with (folder / "wardwire.toml").open("a") as file:
+        file.write(settings)
+    return folder
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def json_lines(done):
@@ -47,19 +61,25 @@ class Server(NamedTuple):
     mllp_port: int
     url: str
 
+    def stop(self):
+        """Also through a wrapper, which passes no signal on."""
+        os.killpg(self.process.pid, signal.SIGTERM)
+        self.process.wait()
+
 
 @contextmanager
-def serve(folder, *options, **popen):
-    command = [*COMMAND, "serve", "--site", str(folder), "--mllp-port", "0", "--http-port", "0", *options]
-    log = folder / "serve.log"
-    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, **popen) as process:
+def serve(folder, *options, log="serve.log", wrapper=(), **popen):
+    command = [*wrapper, *COMMAND, "serve", "--site", str(folder), "--mllp-port", "0", "--http-port", "0", *options]
+    log = folder / log
+    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, process_group=0, **popen) as process:
         try:
             pattern = r"MLLP on 127.0.0.1:(\d+), FHIR on (\S+)/fhir"
             found = wait_for(lambda: re.search(pattern, log.read_text()) or process.poll() is not None)
             assert found is not True, log.read_text()
             yield Server(process, int(found[1]), found[2])
         finally:
-            process.terminate()
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)
 
 
 class Wire:

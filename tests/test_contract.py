@@ -26,7 +26,8 @@ def live(folder, events, restart_every=None):
         zip(events, hospital.speak(events, "hl7", DIALECTS["standard"]), strict=True), 1
     ):
         # The service looks at its schedule all the time. A clock that leapt would look like downtime.
-        while number > 1 and event.at - ward.clock.time > 3 * HOUR:
+        while number > 1 and event.at > hospital.START and event.at - ward.clock.time > 3 * HOUR:
+            ward.clock.time = max(ward.clock.time, hospital.START - 48 * HOUR)
             ward.wait_until((ward.clock.time - T0) / HOUR + 3)
         ward.feed((event.at - T0) / HOUR, raw)
         if restart_every and number % restart_every == 0:
@@ -44,7 +45,7 @@ def scores(ward, name):
 
 @pytest.fixture(scope="module")
 def events():
-    return hospital.simulate(cardiac=6, surgical=3, seed=21)
+    return hospital.simulate(cardiac=6, surgical=3, icu=2, eye=8, seed=21)
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,8 @@ import pytest
 from tests.builders import TROPONIN, adt, at, dtm, message, obx, order, pid, result, seg
 from wardwire.engine import repairs
 
+pytestmark = pytest.mark.both_databases
+
 
 def version(hours, value, status, **options):
     return result(hours, obx(value, status=status), drawn=0, issued=hours, **options)

@@ -25,6 +25,8 @@ from wardwire.models.contract import Occasion
 
 DILUTE, UNDILUTED = ("P1", "^1^:^5"), ("P1", "^1^:^1")
 
+pytestmark = pytest.mark.both_databases
+
 
 def validated(letter):
     parsed = parse_message(letter.decode(), validation_level=VALIDATION_LEVEL.STRICT)
@@ -219,4 +221,4 @@ def test_a_new_patients_identifier_keeps_its_type(ward):
 def test_a_result_on_a_limit_is_learned_as_a_bound(ward, value, outcome):
     ward.feed(7, order(6), troponin(7, value, filler="F1"))
     (placed,) = ward.facts("order")
-    assert ward.site.models["dilution"].label(ward.timeline(), Occasion(placed, 0, 0)) == outcome
+    assert ward.site.models["dilution"].label(ward.timeline(), Occasion(placed, 0, 0))[:3] == outcome

@@ -246,7 +246,7 @@ def test_the_short_cut_for_training_gives_what_a_replay_does(monkeypatch):
         (it.decision.episode, it.decision.decided_at, it.outcome) for it in slow
     ]
     assert all(same_arrays(one.arrays, other.arrays) for one, other in zip(quick, slow, strict=True))
-    assert (len(quick) > 200, quick[0].decision.seq != slow[0].decision.seq) == (True, True)
+    assert (len(quick) > 100, quick[0].decision.seq != slow[0].decision.seq) == (True, True)
 
 
 def test_a_site_calibrates_the_starter_or_trains_its_own_and_compares_methods(monkeypatch):

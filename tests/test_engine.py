@@ -21,6 +21,8 @@ from wardwire.engine.store.database import SchemaError
 from wardwire.mappings.catalogue import shipped
 from wardwire.models.bundle import STARTERS, Bundle, BundleError
 
+pytestmark = pytest.mark.both_databases
+
 
 def test_the_migrations_make_the_schema_that_the_tables_declare(ward):
     with ward.site.database.read() as connection:
@@ -95,7 +97,7 @@ def test_a_model_that_throws_gives_not_scored_and_the_other_model_goes_on(ward, 
 def test_a_failed_delivery_is_repeated_with_the_same_bytes_and_a_refused_one_is_not(ward, monkeypatch):
     monkeypatch.setattr(courier, "_pause", lambda failures: 0)
     tried, replies = [], iter(["failed", "failed", "accepted", "refused"])
-    monkeypatch.setattr(ward.lis, "send", lambda payload: tried.append(payload) or Receipt(next(replies)))
+    monkeypatch.setattr(ward.lis, "send", lambda payload, in_doubt: tried.append(payload) or Receipt(next(replies)))
     ward.feed(6, troponin(1, 90), order(6), order(6, "2"))
     assert (len(tried), len(set(tried[:3]))) == (4, 1)
     assert ward.status()["deliveries"] == {"lis refused": 1, "lis sent": 1}
@@ -105,7 +107,7 @@ def test_an_instruction_whose_reply_was_lost_is_taken_back_all_the_same(ward, mo
     ward.feed(6, troponin(1, 90), order(6), deliver=False)
     with monkeypatch.context() as broken:
         broken.setattr(courier, "_pause", lambda failures: 0)
-        broken.setattr(ward.lis, "send", lambda payload: Receipt("failed"))
+        broken.setattr(ward.lis, "send", lambda payload, in_doubt: Receipt("failed"))
         ward.couriers[0].step()
     ward.feed(6.1, troponin(6.1, 90, status="W", drawn=1))
     assert ward.instructions == [("P1", "^1^:^1")]

@@ -126,7 +126,9 @@ def test_explain_says_why_a_patient_has_no_result(ward):
     ward.feed(1, adt("A01", 0))
     assert [it["why_no_score"] for it in explaining.explain_patient(ward.site, "1001")] == [
         "no recent troponin I order is open",
+        "there is no eye-clinic visit today or tomorrow",
         "no colorectal resection is known",
+        "no ICU stay is known",
     ]
 
 
@@ -137,7 +139,7 @@ def test_monitoring_sees_drift_and_calls_for_retraining_when_outcomes_disagree(w
         ward.accept(6, troponin(1, prior, patient=patient), order(6, patient, patient=patient))
         ward.accept(6.1, troponin(6.1, then, patient=patient, filler=f"F{patient}"))
     ward.wait_until(7)
-    dilution, ileus = monitoring.monitor(ward.site, at(7))
+    dilution, _, ileus, _ = monitoring.monitor(ward.site, at(7))
     kinds = {alarm.partition(":")[0] for alarm in dilution["alarms"]}
     assert ({"retrain", "drift"} <= kinds, dilution["performance"]["counts"]["events"]) == (True, 35)
     assert (ileus["alarms"], ileus["performance"]["verdict"]) == ([], "insufficient evidence")

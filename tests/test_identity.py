@@ -4,6 +4,8 @@ from tests.builders import MRN, adt, merge, message, observation, obx, patient, 
 from wardwire.engine import repairs
 from wardwire.engine.charts import NotFound
 
+pytestmark = pytest.mark.both_databases
+
 BOTH_WAYS = f'[identity.authorities]\nGENHOSP = ["{MRN}"]'
 
 

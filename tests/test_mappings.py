@@ -193,9 +193,9 @@ def test_centricitys_29_diets_become_epics_three_and_an_unknown_one_stays_unmapp
     [
         ("I10C", "K56.7", {"ccs:145", "ileus"}),
         ("I9", "5601", {"ccs:145", "ileus"}),
-        ("I10C", "F32.9", {"ccs:657"}),
-        ("I10C", "F32.A", {"ccs:657"}),
-        ("I10C", "H40.1131", {"ccs:88"}),
+        ("I10C", "F32.9", {"ccs:657", "phenotype:depression"}),
+        ("I10C", "F32.A", {"ccs:657", "phenotype:depression"}),
+        ("I10C", "H40.1131", {"ccs:88", "eye:open_angle_glaucoma"}),
         ("I10C", "U07.1", {"ccs:7"}),
         ("I10C", "m54.50", {"ccs:205"}),
         ("I10C", "I50.9", {"ccs:108", "charlson:heart_failure"}),
@@ -220,9 +220,13 @@ def test_nearly_every_code_of_the_2024_icd_10_cm_has_a_ccs_group():
 @pytest.mark.parametrize(
     ("system", "code", "expected"),
     [
-        ("I10P", "0DTN4ZZ", {"ccs_procedure:78", "colorectal_surgery", "colorectal:sigmoid", "laparoscopic"}),
-        ("I10", "0DTN0ZZ", {"ccs_procedure:78", "colorectal_surgery", "colorectal:sigmoid"}),
-        ("I9", "45.73", {"colorectal_surgery", "colorectal:right"}),
+        (
+            "I10P",
+            "0DTN4ZZ",
+            {"ccs_procedure:78", "surgery", "colorectal_surgery", "colorectal:sigmoid", "laparoscopic"},
+        ),
+        ("I10", "0DTN0ZZ", {"ccs_procedure:78", "surgery", "colorectal_surgery", "colorectal:sigmoid"}),
+        ("I9", "45.73", {"surgery", "colorectal_surgery", "colorectal:right"}),
         ("C4", "44204", {"colorectal_surgery", "colorectal:partial", "laparoscopic"}),
         ("SCT", "274031008", set()),
     ],
@@ -239,7 +243,12 @@ def test_a_biopsy_or_a_polypectomy_is_not_a_resection(code):
 @pytest.mark.parametrize(
     ("system", "code", "display", "expected"),
     [
-        ("", "", "Sertraline 100 MG Oral Tablet", {"antidepressant", "atc:N06A", "atc:N06"}),
+        (
+            "",
+            "",
+            "Sertraline 100 MG Oral Tablet",
+            {"antidepressant", "atc:N06A", "atc:N06", "phenotype:antidepressant", "phenotype:anxiolytic"},
+        ),
         ("LOCAL", "HYDROmorphone (Dilaudid)", "", {"opioid", "atc:N02A", "atc:N02"}),
         ("ATC", "N02AA01", "", {"opioid", "atc:N02AA01", "atc:N02A", "atc:N02"}),
         ("", "", "Apomorphine", set()),

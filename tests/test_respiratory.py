@@ -69,7 +69,13 @@ def test_it_scores_hourly_from_hour_4_and_compares_the_therapies_once_at_t0(ward
 
 def test_pneumonia_is_not_advised_niv_and_the_same_input_gives_the_same_estimate(make_ward):
     runs = [
-        stay(make_ward(), diagnosis(0.5, "J18.9"), labs=PNEUMONIA, worse=ILL | {"temperature": 38.6}) for _ in range(2)
+        stay(
+            make_ward(),
+            diagnosis(0.5, "J18.9"),
+            labs=PNEUMONIA,
+            worse=ILL | {"temperature": 38.6, "spo2": 82, "respiratory_rate": 40},
+        )
+        for _ in range(2)
     ]
     first, second = (with_effect(it)[0].result.effect for it in runs)
     assert (first == second, first.difference > 0) == (True, True)

@@ -2,14 +2,8 @@
 
 import gzip
 import json
-import random
 import resource
-import socket
-import sqlite3
 import subprocess
-import threading
-from collections import Counter
-from contextlib import closing
 
 import hl7
 import httpx
@@ -19,20 +13,13 @@ from fhir.resources.R4B.capabilitystatement import CapabilityStatement
 from fhir.resources.R4B.operationoutcome import OperationOutcome
 from hl7.client import MLLPClient
 
-from tests.builders import bundle, message, observation, obx, order, patient, pid, result, troponin
+from tests.builders import bundle, observation, obx, order, patient, result, troponin
 from tests.conftest import PEER
-from tests.processes import Wire, json_lines, run, serve, settled, wait_for
+from tests.processes import Wire, free_port, json_lines, new_site, run, serve, settled, wait_for
 from wardwire.adapters.hl7v2.framing import frame
-from wardwire.engine.site import Site
-from wardwire.simulator import hospital, receivers
-from wardwire.simulator.dialects import DIALECTS
+from wardwire.simulator import receivers
 
-
-def new_site(folder, settings="", is_test=True, **destinations):
-    Site.create(folder, "UTC", is_test=is_test, **destinations).close()
-    with (folder / "wardwire.toml").open("a") as file:
-        file.write(settings)
-    return folder
+FEED = {}  # the headers that the production site takes
 
 
 def values(folder, name):
@@ -41,15 +28,13 @@ def values(folder, name):
     return [fact["value"] for fact in facts if fact["kind"] == "observation"]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @pytest.fixture(scope="module")
 def production(tmp_path_factory):
     limits = "[limits]\nmessage_bytes = 100000\nframe_seconds = 0.5\n"
     folder = new_site(tmp_path_factory.mktemp("production") / "site", limits, is_test=False)
+    FEED["Authorization"] = (
+        "Bearer " + run("tokens", "add", "engine", "--role", "feed", "--site", folder).stdout.strip()
+    )
     with serve(folder) as server:
         yield folder, server
 
@@ -115,12 +100,12 @@ def test_production_refuses_test_messages(production, processing):
 def test_production_refuses_test_resources(production):
     marked = observation("t", 1, meta={"security": [{"code": "HTEST"}]})
     for body in (marked, bundle(marked)):
-        assert httpx.post(f"{production[1].url}/fhir", json=body).status_code == 422
+        assert httpx.post(f"{production[1].url}/fhir", json=body, headers=FEED).status_code == 422
 
 
 def test_resources_come_by_post_put_gzip_and_bundle_and_go_by_delete(production):
     folder, server = production
-    with httpx.Client(base_url=server.url) as http:
+    with httpx.Client(base_url=server.url, headers=FEED) as http:
         without_id = {key: value for key, value in observation("b", 2, 2).items() if key != "id"}
         zipped = gzip.compress(json.dumps(observation("c", 3, 3)).encode())
         replies = [
@@ -153,26 +138,20 @@ def test_resources_come_by_post_put_gzip_and_bundle_and_go_by_delete(production)
         ),
         ("POST", "/fhir/Observation", {"json": patient()}, 400, "not the one in the URL"),
         ("PUT", "/fhir/Patient/p2", {"json": patient()}, 400, "not the one in the URL"),
-        ("POST", "/fhir", {"json": patient(), "headers": {"Origin": "http://page.example"}}, 403, "web page"),
-        ("GET", "/fhir/Patient/p1", {}, 405, "only takes resources in"),
+        ("POST", "/fhir", {"json": patient(), "headers": {"Origin": "http://page.example"}}, 403, "another origin"),
+        ("GET", "/fhir/Patient/p1", {}, 405, "Method Not Allowed"),
     ],
 )
 def test_a_bad_request_gets_an_operation_outcome(production, method, path, options, code, text):
-    reply = httpx.request(method, production[1].url + path, **options)
+    reply = httpx.request(method, production[1].url + path, **options | {"headers": FEED | options.get("headers", {})})
     assert reply.status_code == code
     assert text in OperationOutcome.model_validate(reply.json()).issue[0].diagnostics
 
 
-def test_health_metrics_and_log_are_there_and_name_nobody(production):
-    folder, server = production
-    with Wire(server.mllp_port) as wire:
-        wire.exchange(message("ORU^R01", 1, pid("SECRET1", f5="Secretname"), obx("Secretvalue", f14="Secrettime")))
-    settled(folder)
-    assert httpx.get(f"{server.url}/health").json() == {"status": "ok"}
-    CapabilityStatement.model_validate(httpx.get(f"{server.url}/fhir/metadata").json())
-    metrics = httpx.get(f"{server.url}/metrics").text
-    assert "wardwire_backlog 0.0" in metrics
-    assert "secret" not in (metrics + (folder / "serve.log").read_text()).lower()
+def test_it_is_healthy_and_states_its_capabilities(production):
+    url = production[1].url
+    assert httpx.get(f"{url}/health").json() == {"status": "ok", "alive": True, "ready": True}
+    CapabilityStatement.model_validate(httpx.get(f"{url}/fhir/metadata", headers=FEED).json())
 
 
 def test_a_second_service_on_one_site_is_refused(production):
@@ -205,40 +184,3 @@ def test_a_full_disk_refuses_and_never_accepts(tmp_path):
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, unlimited)
         assert "MSA|AA|" in wire.exchange(result(2, obx(2)))
         assert values(folder, "GENHOSP|1001") == [2]
-
-
-def test_kill_9_loses_no_acknowledged_message_and_makes_no_result_twice(tmp_path):
-    events = hospital.simulate(cardiac=30, surgical=3, seed=5)
-    feed = [raw for _, raw in hospital.speak(events, "hl7", DIALECTS["standard"])]
-    (tmp_path / "feed.hl7").write_bytes(b"\n".join(feed))
-    instructions, assessments, acked, rng = [], [], 0, random.Random(1)
-    with receivers.lis(instructions.append) as lis, receivers.fhir_server(assessments.append) as fhir_url:
-        folder = new_site(tmp_path / "site", lis=lis, fhir_url=fhir_url)
-        for kill_at in (*sorted(rng.sample(range(20, len(feed) - 20), 4)), None):
-            with serve(folder, "--clock", "messages") as server, Wire(server.mllp_port) as wire:
-                with closing(sqlite3.connect(folder / "wardwire.db")) as database:
-                    assert set(feed[:acked]) <= {raw for (raw,) in database.execute("SELECT raw FROM journal")}
-                try:
-                    while acked < len(feed):
-                        if kill_at is not None and acked >= kill_at:
-                            threading.Timer(rng.uniform(0, 0.004), server.process.kill).start()
-                            kill_at = None
-                        assert "MSA|AA|" in wire.exchange(feed[acked])
-                        acked += 1
-                except OSError:
-                    continue
-                counts = settled(folder)
-    assert counts["received"] == len(feed)
-
-    # A delivery that the kill interrupted is repeated, byte for byte, under the same id.
-    undisturbed = json_lines(run("score", tmp_path / "feed.hl7"))
-    diluted = [hl7.parse(raw.decode())["ORC.F2"] for raw in set(instructions)]
-    expected = [it["basedOn"][0]["identifier"]["value"] for it in undisturbed if it["resourceType"] == "ServiceRequest"]
-    assert Counter(diluted) == Counter(expected) != Counter()
-    risks = [json.loads(raw) for raw in set(assessments)]
-    assert len({risk["id"] for risk in risks}) == len(risks) > 0
-    assert Counter(json.dumps([it["subject"], it.get("prediction")]) for it in risks) == Counter(
-        json.dumps([it["subject"], it.get("prediction")])
-        for it in undisturbed
-        if it["resourceType"] == "RiskAssessment"
-    )

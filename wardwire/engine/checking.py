@@ -15,7 +15,7 @@ from wardwire.engine.config import FILE_NAME, Config, read_config
 from wardwire.engine.connections import Destination, Remote, SiteError, mllp_client, split_address
 from wardwire.engine.exposure import exposures
 from wardwire.engine.registry import installed_models
-from wardwire.engine.roster import Roster
+from wardwire.engine.roster import Change, Roster
 from wardwire.engine.site import Site
 from wardwire.engine.store.database import SchemaError
 from wardwire.mappings.catalogue import shipped
@@ -65,12 +65,12 @@ def check_site(folder: Path) -> Iterator[Finding]:
         yield "listeners", list(exposures(site))
         yield "models' settings", (faults := _faults(lambda: site.models))
         for name, state in ({} if faults else Roster(site).states()).items():
-            yield (
-                f"bundle of {name}",
-                _faults(
-                    lambda state=state: [it.bundle.load_networks() for it in Roster(site).deploy(state) if it.bundle]
-                ),
-            )  # type: ignore[misc]
+            yield f"bundle of {name}", _faults(partial(_load, Roster(site), state))
+
+
+def _load(roster: Roster, state: Change) -> None:
+    for bundle in filter(None, (deployment.bundle for deployment in roster.deploy(state))):
+        bundle.load_networks()
 
 
 def _connections(config: Config, folder: Path) -> Iterator[Finding]:

@@ -4,7 +4,6 @@ import asyncio
 import io
 import socket
 from collections.abc import Callable
-from functools import partial
 
 from wardwire.adapters.files import Item, is_too_intricate
 from wardwire.adapters.gate import Gate
@@ -38,7 +37,8 @@ async def listen_mllp(service: Service, queries: Queries, bound: socket.socket) 
             reply(_replies(service, queries, frames, by_frame, _NOT_STORED if failure else None))
 
         service.submit(
-            [it for arrivals in by_frame for it in arrivals], partial(loop.call_soon_threadsafe, acknowledge)
+            [it for arrivals in by_frame for it in arrivals],
+            lambda failure: loop.call_soon_threadsafe(acknowledge, failure),
         )
 
     listener = mllp.Listener(

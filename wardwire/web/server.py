@@ -35,7 +35,7 @@ def _gated(gate: Gate, head_seconds: float) -> type[asyncio.Protocol]:
 
         _is_in, _head_bytes, _timer = False, 0, None
 
-        def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+        def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
             self._is_in = gate.enter(transport)
             self._await_head() if self._is_in else transport.abort()

@@ -19,7 +19,7 @@ _UNSAID = Verdict(None, "its statement lists no resources")
 class Capabilities:
     def __init__(self, statement: Json) -> None:
         try:
-            self._rest = next((it for it in statement.get("rest", ()) if it.get("mode") != "client"), {})
+            self._rest: Json = next((it for it in statement.get("rest", ()) if it.get("mode") != "client"), {})
             self._resources = {it["type"]: it for it in self._rest.get("resource", ())}
             version = str(statement["fhirVersion"])
         except (KeyError, TypeError, AttributeError):

@@ -4,6 +4,7 @@ On both, one transaction writes at a time. That keeps the journal, each patient 
 many nodes there are.
 """
 
+import sqlite3
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,7 +29,7 @@ from sqlalchemy import (
     select,
     text,
 )
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, OperationalError
 
 from wardwire.engine.store import tables
 
@@ -57,7 +58,7 @@ def _lock_number(name: str) -> int:
 class Database:
     def __init__(self, place: Path | str, *, durable: bool = True, lock_seconds: float = 30) -> None:
         """`place` is a SQLite file, or a PostgreSQL URL."""
-        self.is_shared = isinstance(place, str)
+        self.is_shared, self._file = isinstance(place, str), place if isinstance(place, Path) else None
         # SQLite makes a second writer poll. Within one process, a lock hands over at once.
         self._writing, self._writer = threading.Lock(), list[Connection]()
         # Parameters are patient data, and errors end up in logs.
@@ -102,6 +103,10 @@ class Database:
     def write(self) -> Iterator[Connection]:
         """All or nothing, and on disk when the block ends."""
         with self._writing:
+            # SQLite would go on writing to a file that has been deleted, and nobody would ever read it again.
+            if self._file and not self._file.exists():
+                gone = sqlite3.OperationalError("its file is gone")
+                raise OperationalError(None, None, gone) from gone
             # Always the same connection, whose cache SQLite empties whenever another one writes.
             connection = self._writer.pop() if self._writer else self._engine.connect()
             try:

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import select, true
 
 from wardwire.adapters.hl7v2.header import decode
 from wardwire.engine.charts import NotFound, patients_of
