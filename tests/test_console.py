@@ -67,6 +67,7 @@ def console(tmp_path, monkeypatch):
 def page(browser, console):
     with closing(browser.new_context(base_url=console[1])) as context:
         (opened := context.new_page()).goto("/")
+        expect(opened.get_by_label("Token")).to_be_focused()
         opened.keyboard.type(console[2]["ops"])
         opened.keyboard.press("Enter")
         expect(opened.get_by_role("heading", name="Overview")).to_be_visible()
@@ -101,7 +102,7 @@ def test_from_a_score_to_its_source_message_by_keyboard(page):
 
 def test_a_correction_is_visible_and_absent_as_known_before_it(page):
     page.goto("/patient?id=GENHOSP|1001")
-    expect(page.get_by_role("row", name=re.compile("heart rate 80 /min 135 /min"))).to_be_visible()
+    expect(page.get_by_role("row", name="heart rate 80 /min 135 /min")).to_be_visible()
     page.get_by_label("As known at").fill("2026-03-01T11:00")
     page.get_by_role("button", name="Show").click()
     expect(page.get_by_text("as it was known at 2026-03-01 11:00")).to_be_visible()

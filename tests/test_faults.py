@@ -145,7 +145,7 @@ def test_scoring_goes_on_after_the_clock_jumps_ahead_and_back(ward):
     ward.wait_until(200)
     ward.feed(5, pulse(5))
     ward.wait_until(8)
-    ward.wait_until(7.9)
+    ward.wait_until(7.95)
     ward.wait_until(8.1)
     assert said(ward)[-1] == stamp(8)
     assert said(ward).count(stamp(8)) == 1

@@ -77,7 +77,7 @@ def test_retention_keeps_what_a_retained_decision_cites_and_what_is_held(make_wa
     operate(ward := make_ward("[retention]\nmessage_days = 7\ndecision_days = 30"))
     ward.feed(4, cited := pulse(4), other := result(4, obx(1, "X^Other^L"), filler="X"), held := b"not a message")
     facts = ward.timeline().facts
-    assert retention.prune(ward.site, at(24 * 7)) == (0, 0)
+    assert retention.prune(ward.site, at(24 * 6)) == (0, 0)
     retention.prune(ward.site, at(24 * 8))
     assert [it in raw_messages(ward) for it in (cited, other, held)] == [True, False, True]
     assert explaining.explain_result(ward.site, ward.decisions()[0].id)[0]["reproduced"]

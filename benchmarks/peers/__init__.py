@@ -11,7 +11,7 @@ _ROOT = _HERE.parent.parent
 
 def command(script: str, *arguments: object) -> list[str]:
     subprocess.run(["make", "--silent", ".venv-peers/installed"], cwd=_ROOT, check=True, stdout=sys.stderr)
-    return [str(_ROOT / ".venv-peers/bin/python"), str(_HERE / f"{script}.py"), *map(str, arguments)]
+    return [str(_ROOT / ".venv-peers/bin/python"), "-P", str(_HERE / f"{script}.py"), *map(str, arguments)]
 
 
 def run(script: str, *arguments: object) -> dict:

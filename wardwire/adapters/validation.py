@@ -1,7 +1,7 @@
 """Strict checks by independent libraries. The service itself takes much that these refuse."""
 
-import io
 import json
+import tempfile
 
 from wardwire.adapters.files import Item
 
@@ -16,12 +16,12 @@ def _hl7_faults(raw: bytes) -> list[str]:
     from hl7apy.parser import parse_message
 
     text = "\r".join(line.decode("utf-8", "replace") for line in raw.splitlines() if line.strip())
-    report = io.StringIO()
-    try:
-        parse_message(text).validate(report)
-    except Exception as error:  # hl7apy has no one class for what bad input makes it raise
-        listed = [line.removeprefix("Error: ") for line in report.getvalue().splitlines() if line.startswith("Error")]
-        return listed or [str(error) or type(error).__name__]
+    with tempfile.NamedTemporaryFile("r") as report:  # it raises the first fault, and lists them all only in a file
+        try:
+            parse_message(text).validate(report.name)
+        except Exception as error:  # hl7apy has no one class for what bad input makes it raise
+            listed = [line.removeprefix("Error: ").strip() for line in report if line.startswith("Error")]
+            return listed or [str(error) or type(error).__name__]
     return []
 
 

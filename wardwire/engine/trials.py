@@ -14,12 +14,13 @@ from wardwire.adapters.outbound import Letterhead
 from wardwire.engine.clock import wall_time
 from wardwire.engine.connections import Destination
 from wardwire.models.contract import Model
-from wardwire.timeline.facts import Alias, Fact
+from wardwire.timeline.facts import Alias, Coding, Fact, Term
 from wardwire.timeline.identity import Identifier, Person
 from wardwire.timeline.instants import HOUR
 from wardwire.timeline.results import Decision, Dilution, NotScored, Result, Risk, Withdrawn
 
 _SYSTEM = "urn:wardwire:test-patient"
+_TERM = Term("test", codings=(Coding("urn:wardwire:test", "test", "A test"),))
 _TEXT = "A test by `wardwire check`. It is about nobody."
 
 
@@ -42,7 +43,7 @@ def round_trips(client: FhirClient, route: Destination, models: Mapping[str, Mod
                 )
             )
             for write in (write_resource,) if is_order else (write_resource, write_observation):
-                anchor, name = Fact("order" if is_order else "encounter", ""), secrets.token_hex(16)
+                anchor, name = Fact("order" if is_order else "encounter", "", _TERM), secrets.token_hex(16)
                 about = (
                     name,
                     model.name,

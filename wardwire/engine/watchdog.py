@@ -51,5 +51,5 @@ def _run(jobs: SimpleQueue[_Job | None]) -> None:
     for work, done in iter(jobs.get, None):
         try:
             done.set_result(work())
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             done.set_exception(error)

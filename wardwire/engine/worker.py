@@ -85,6 +85,7 @@ class Worker:
         now = self._clock.now()
         if not self._claim.is_held():
             with self._site.database.read() as connection:
+                self._clock.reach(int(get_setting(connection, "feed_time") or DAWN))
                 self.done_through = journal.filed_through(connection)
             self._readings.clear()
             return False

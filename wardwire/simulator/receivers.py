@@ -50,7 +50,10 @@ def fhir_server(on_resource: Callable[[bytes], None], port: int = 0) -> Iterator
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
         def do_PUT(self) -> None:
-            on_resource(self.rfile.read(int(self.headers["Content-Length"])))
+            body = self.rfile.read(length := int(self.headers["Content-Length"]))
+            if len(body) < length:  # the sender died
+                return
+            on_resource(body)
             self.send_response(201)
             self.send_header("Content-Length", "0")
             self.end_headers()

@@ -5,7 +5,7 @@ import { Hl7Connection } from '@medplum/hl7';
 const server = net.createServer((socket) => {
   const connection = new Hl7Connection(socket);
   connection.addEventListener('message', ({ message }) => {
-    console.log(message.getSegment('MSH').getField(9).toString(), message.getSegment('OBX')?.getField(5).toString());
+    if (!process.argv.includes('--quiet')) console.log(message.getSegment('MSH').getField(9).toString(), message.getSegment('OBX')?.getField(5).toString());
     connection.send(message.buildAck());
   });
 });

@@ -36,7 +36,9 @@ class Entry(Struct):
 
         A refused message has a digest of its own, so that it is taken when it is sent again after a fix here.
         """
-        raw = b"\r".join(filter(None, self.raw.splitlines())) if self.format == "hl7" else self.raw.strip()
+        raw = self.raw.replace(b"\n", b"\r").strip(b"\r") if self.format == "hl7" else self.raw.strip()
+        while self.format == "hl7" and b"\r\r" in raw:  # a list of its lines could take ten times its size
+            raw = raw.replace(b"\r\r", b"\r")
         # Deleting a resource again, and an operator's command, are new acts each time.
         act = self.received_at if self.repeats or self.format == "operator" or self.request[:6] == "DELETE" else ""
         scope = f"{self.is_refused}|{self.source}|{self.request}|{self.repeats}|{act}\n"
