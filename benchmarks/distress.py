@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from wardwire.adapters.files import Item
-from wardwire.cli.common import progress
+from wardwire.cli.common import collect_garbage_seldom, progress
 from wardwire.engine import cases, replay
 from wardwire.engine.config import Config
 from wardwire.engine.importing import ingest
@@ -97,6 +97,7 @@ def stored_features(patients: int) -> tuple[dict, object, np.ndarray, list[str]]
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--patients", type=int, default=PATIENTS)
+    collect_garbage_seldom()
     figures, matrix, labels, patients = stored_features(parser.parse_args().patients)
     folds, started = patient_folds(zip(patients, labels > 0, strict=True), 6, 0), time.perf_counter()
     known, outcomes = matrix[folds < 5], labels[folds < 5]
@@ -122,7 +123,8 @@ if __name__ == "__main__":
         "auroc": round(Ranking(fit.logits(matrix[folds == 5]), labels[folds == 5]).auroc(), 4),
         "planted": len(planted),
         "signs_recovered": int(sum(it > 0 for it in planted.values())),
-        "signs_missed": [name for name, it in planted.items() if it <= 0],
+        "signs_wrong": [name for name, it in planted.items() if it < 0],
+        "shrunk_to_zero": [name for name, it in planted.items() if it == 0],
         "rank_correlation": round(spearmanr(list(planted.values()), [ODDS_RATIOS[name] for name in planted])[0], 3),
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }

@@ -26,9 +26,9 @@ def live(folder, events, restart_every=None):
         zip(events, hospital.speak(events, "hl7", DIALECTS["standard"]), strict=True), 1
     ):
         # The service looks at its schedule all the time. A clock that leapt would look like downtime.
-        while number > 1 and event.at > hospital.START and event.at - ward.clock.time > 3 * HOUR:
+        while number > 1 and event.at > hospital.START and event.at - ward.clock.time > HOUR:
             ward.clock.time = max(ward.clock.time, hospital.START - 48 * HOUR)
-            ward.wait_until((ward.clock.time - T0) / HOUR + 3)
+            ward.wait_until((ward.clock.time - T0) / HOUR + 1)
         ward.feed((event.at - T0) / HOUR, raw)
         if restart_every and number % restart_every == 0:
             ward.restart()
@@ -102,7 +102,8 @@ def test_a_patient_scores_the_same_alone_and_across_restarts(ward, events, name,
     own = live(tmp_path, [it for it in events if patient.endswith(it.patient.mrn)], restart_every=7)
     alone = scores(own, name)
     own.close()
-    assert len(alone) >= max(names.count(patient) - 1, 3)
+    assert alone.keys() >= {key for key in together if key[0] == patient and key[1] <= own.clock.time}
+    assert len(alone) >= 3
     assert all(result == together[key][0] for key, (result, _) in alone.items())
 
 

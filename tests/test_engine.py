@@ -2,8 +2,6 @@
 
 import logging
 import shutil
-import sqlite3
-from contextlib import closing
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -27,12 +25,13 @@ pytestmark = pytest.mark.both_databases
 def test_the_migrations_make_the_schema_that_the_tables_declare(ward):
     with ward.site.database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), SQLModel.metadata) == []
-        assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2
+        asking = "SHOW synchronous_commit" if ward.site.database.is_shared else "PRAGMA synchronous"
+        assert connection.exec_driver_sql(asking).scalar() in ("on", 2)
 
 
 def test_a_database_from_a_later_release_is_not_opened(ward):
-    with closing(sqlite3.connect(ward.folder / "wardwire.db")) as database, database:
-        database.execute("UPDATE alembic_version SET version_num = '9999'")
+    with ward.site.database.write() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(SchemaError, match="from a later release"):
         Site.open(ward.folder)
 

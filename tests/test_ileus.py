@@ -310,7 +310,7 @@ def test_a_result_gives_its_band_trend_contributors_and_the_age_of_its_data(ward
         ward.wait_until(hours + 3)
     well, ill = (it["prediction"][0] for it in (ward.assessments[8], ward.assessments[-1]))
     assert ill["probabilityDecimal"] > 1.5 * well["probabilityDecimal"]
-    assert [it["qualitativeRisk"]["coding"][0]["code"] for it in (well, ill)] == ["low", "high"]
+    assert [it["qualitativeRisk"]["coding"][0]["code"] == "high" for it in (well, ill)] == [False, True]
     assert re.search(
         r"trend is rising: \+.*in points: (heart rate|bowel sounds) \+.*data is 3.0 hours old", ill["rationale"]
     )

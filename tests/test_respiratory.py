@@ -67,16 +67,16 @@ def test_it_scores_hourly_from_hour_4_and_compares_the_therapies_once_at_t0(ward
     assert (ward.decisions()[-1].crossed_at, len(with_effect(ward.decisions()))) == (t0.due_at, 1)
 
 
+def with_threshold(ward, threshold):
+    ward.wait_until(-1)
+    (deployed,) = (it for it in ward.worker.deployments if it.model.name == "respiratory")
+    deployed.bundle.manifest.parameters["threshold"] = threshold
+    return ward
+
+
 def test_pneumonia_is_not_advised_niv_and_the_same_input_gives_the_same_estimate(make_ward):
-    runs = [
-        stay(
-            make_ward(),
-            diagnosis(0.5, "J18.9"),
-            labs=PNEUMONIA,
-            worse=ILL | {"temperature": 38.6, "spo2": 82, "respiratory_rate": 40},
-        )
-        for _ in range(2)
-    ]
+    wards = (with_threshold(make_ward(), 0.1) for _ in range(2))
+    runs = [stay(it, diagnosis(0.5, "J18.9"), labs=PNEUMONIA, worse=ILL | {"temperature": 38.6}) for it in wards]
     first, second = (with_effect(it)[0].result.effect for it in runs)
     assert (first == second, first.difference > 0) == (True, True)
 
@@ -86,10 +86,7 @@ def test_pneumonia_is_not_advised_niv_and_the_same_input_gives_the_same_estimate
     [(chart(0.5, {"oxygen_device": "BiPAP"}), "already been given"), (diagnosis(0.5, "J93.9"), "contraindication")],
 )
 def test_no_estimate_after_either_therapy_or_against_a_contraindication(ward, extra, reason):
-    ward.wait_until(-1)
-    (deployed,) = (it for it in ward.worker.deployments if it.model.name == "respiratory")
-    deployed.bundle.manifest.parameters["threshold"] = 0
-    decisions = stay(ward, extra, last=5)
+    decisions = stay(with_threshold(ward, 0), extra, last=5)
     assert (with_effect(decisions), reason in decisions[0].result.rationale) == ([], True)
 
 

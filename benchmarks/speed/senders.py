@@ -74,9 +74,9 @@ def site_with_receivers(on_instruction: Callable[[bytes], object] = len, databas
         tempfile.TemporaryDirectory() as scratch,
         receivers.lis(on_instruction) as lis,
         receivers.fhir_server(len) as url,
+        closing(Site.open(new_site(Path(scratch) / "site", lis=lis, fhir_url=url, database=database))) as site,
     ):
-        with closing(Site.open(new_site(Path(scratch) / "site", lis=lis, fhir_url=url, database=database))) as site:
-            yield site
+        yield site
 
 
 def resident_mb(pid: int, which: str = "VmRSS") -> int:

@@ -1,5 +1,6 @@
 """Options, errors and progress that the commands share."""
 
+import gc
 import json
 import sys
 from collections import Counter
@@ -183,3 +184,8 @@ def describe_summary(summary: "Summary") -> str:
         *(f"note, {total:,} times: {note}" for note, total in summary.notes.most_common()),
     ]
     return "\n".join(lines)
+
+
+def collect_garbage_seldom() -> None:
+    """Reading makes many small objects, and hardly any cycles."""
+    gc.set_threshold(50_000, 10, 10)

@@ -23,7 +23,7 @@ from wardwire.cli import (
     simulation,
     sites,
 )
-from wardwire.cli.common import REFUSED, WRONG_CALL, say
+from wardwire.cli.common import REFUSED, WRONG_CALL, collect_garbage_seldom, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for commands in (
@@ -88,6 +88,7 @@ def _explain(error: Exception) -> tuple[str, int] | None:
 
 
 def main() -> None:
+    collect_garbage_seldom()
     os.umask(0o077)  # nearly all that we write holds patient data
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -17,7 +17,8 @@ from wardwire.engine.config import FILE_NAME, parse_config
 from wardwire.engine.connections import SiteError
 from wardwire.engine.site import DATABASE_NAME, Site, make_folder, new_database
 from wardwire.engine.store import audit
-from wardwire.engine.store.database import Database, insert_rows, put_setting
+from wardwire.engine.store.database import Database
+from wardwire.engine.store.statements import insert_rows, put_setting
 
 _DATABASE_LINE = re.compile(r"^[ \t]*database[ \t]*=.*\n?", re.MULTILINE)
 _ROWS_AT_ONCE = 500

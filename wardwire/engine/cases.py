@@ -17,7 +17,7 @@ from wardwire.engine.replay import Story, replay
 from wardwire.engine.review import Reviewer
 from wardwire.engine.site import Site
 from wardwire.engine.store import tables
-from wardwire.engine.store.database import chunks
+from wardwire.engine.store.statements import chunks
 from wardwire.mappings.mapper import Mapper
 from wardwire.models.contract import Arrays, Example, Model, Occasion, Outcome
 from wardwire.timeline.facts import Alias

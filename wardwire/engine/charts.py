@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from sqlalchemy import Connection, select
 
 from wardwire.engine.site import Site
-from wardwire.engine.store.database import ITEMS, select_in
 from wardwire.engine.store.facts import Facts
 from wardwire.engine.store.patients import Patients
+from wardwire.engine.store.statements import ITEMS, select_in
 from wardwire.engine.store.tables import mention
 from wardwire.timeline.facts import Alias
 from wardwire.timeline.history import History

@@ -10,8 +10,9 @@ from sqlalchemy import Connection
 from wardwire.adapters.outbound import Transport
 from wardwire.engine.clock import Clock, wall_time
 from wardwire.engine.store import outbox
-from wardwire.engine.store.database import Database, get_setting
+from wardwire.engine.store.database import Database
 from wardwire.engine.store.outbox import Letter
+from wardwire.engine.store.statements import get_setting
 from wardwire.timeline.instants import DAWN, SECOND
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, select
 from wardwire.engine.clock import Clock
 from wardwire.engine.intake import Arrival
 from wardwire.engine.store import tables
-from wardwire.engine.store.database import upsert
+from wardwire.engine.store.statements import upsert
 from wardwire.timeline.instants import DAWN, MINUTE, SECOND, Instant
 
 _LATE = 15 * MINUTE

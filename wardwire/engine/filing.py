@@ -10,10 +10,10 @@ from sqlalchemy import Connection
 from wardwire.engine.intake import Arrival
 from wardwire.engine.store import facts as stored
 from wardwire.engine.store import journal, strays, tables, tubes
-from wardwire.engine.store.database import count, insert_rows
 from wardwire.engine.store.facts import Facts
 from wardwire.engine.store.journal import Entry
 from wardwire.engine.store.patients import Patients
+from wardwire.engine.store.statements import count, insert_rows
 from wardwire.mappings.mapper import Mapper
 from wardwire.timeline.facts import Alias, Fact, Kind
 from wardwire.timeline.identity import AsOf, Identifier, Link
@@ -39,6 +39,15 @@ class Filed:
     new_kinds: list[Kind] = field(default_factory=list)  # of the facts that had none
     problems: list[Problem] = field(default_factory=list)
     about: set[Alias] = field(default_factory=set)
+
+    @property
+    def relinked(self) -> list[Alias]:
+        return [end for link in self.links if link.joins for end in (link.alias, link.to)]
+
+    @property
+    def aliases(self) -> list[Alias]:
+        """Those whose timelines it may change."""
+        return list(dict.fromkeys([fact.alias for fact in self.facts] + self.relinked))
 
 
 class Filer:

@@ -17,7 +17,7 @@ from wardwire.engine.importing import ingest
 from wardwire.engine.reader import OnProblem, Summary
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, tables
-from wardwire.engine.store.database import get_setting, put_setting
+from wardwire.engine.store.statements import get_setting, put_setting
 from wardwire.timeline.identity import Person
 from wardwire.timeline.instants import DAWN, HOUR, SECOND
 

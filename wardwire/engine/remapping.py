@@ -11,8 +11,8 @@ from wardwire.engine.review import is_the_engines, score
 from wardwire.engine.roster import Roster
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, tables
-from wardwire.engine.store.database import count
 from wardwire.engine.store.facts import Facts
+from wardwire.engine.store.statements import count
 from wardwire.engine.survey import Code
 from wardwire.mappings.catalogue import SiteMaps
 from wardwire.mappings.mapper import Mapper, source_names

@@ -14,9 +14,9 @@ from wardwire.engine.intake import Arrival, Intake, record
 from wardwire.engine.retention import INCOMPLETE
 from wardwire.engine.site import Site
 from wardwire.engine.store import audit, decisions, journal, tables
-from wardwire.engine.store.database import chunks, get_setting
 from wardwire.engine.store.journal import Entry
 from wardwire.engine.store.patients import Patients
+from wardwire.engine.store.statements import chunks, get_setting
 from wardwire.timeline.facts import Coding, Fact, Term
 from wardwire.timeline.identity import Change, Identifier
 from wardwire.timeline.instants import DAWN

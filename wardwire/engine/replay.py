@@ -10,8 +10,8 @@ from wardwire.engine.announcing import Verdict
 from wardwire.engine.registry import Deployment
 from wardwire.engine.review import Reviewer, concerns, opens_episode
 from wardwire.engine.site import Site
-from wardwire.engine.store.database import chunks
 from wardwire.engine.store.facts import Facts
+from wardwire.engine.store.statements import chunks
 from wardwire.mappings.mapper import Mapper
 from wardwire.models.contract import Model
 from wardwire.timeline.facts import Alias, Fact

@@ -13,9 +13,9 @@ from wardwire.engine.charts import find_patient
 from wardwire.engine.clock import wall_time
 from wardwire.engine.site import Site
 from wardwire.engine.store import audit, tables
-from wardwire.engine.store.database import ITEMS, chunks, put_setting, select_in
 from wardwire.engine.store.journal import filed_through
 from wardwire.engine.store.outbox import DEAD
+from wardwire.engine.store.statements import ITEMS, chunks, put_setting, select_in
 from wardwire.engine.store.tables import decision, finding, journal, mention, outbox
 from wardwire.timeline.instants import DAY, Instant
 

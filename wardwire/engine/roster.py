@@ -11,7 +11,7 @@ from wardwire.engine.clock import wall_time
 from wardwire.engine.registry import Deployment, Mode
 from wardwire.engine.site import Site
 from wardwire.engine.store import audit, outbox, tables
-from wardwire.engine.store.database import upsert
+from wardwire.engine.store.statements import scalar, upsert
 from wardwire.mappings.catalogue import shipped
 from wardwire.models.bundle import MANIFEST, Bundle, BundleError
 from wardwire.models.contract import Model
@@ -52,7 +52,7 @@ def latest_changes(connection: Connection) -> dict[str, Change]:
 
 
 def last_change(connection: Connection) -> int:
-    return connection.scalar(_LAST_CHANGE) or 0
+    return scalar(connection, _LAST_CHANGE) or 0
 
 
 def _record(connection: Connection, change: Change) -> Change:

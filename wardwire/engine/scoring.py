@@ -20,12 +20,12 @@ from wardwire.engine.registry import Deployment
 from wardwire.engine.review import Reviewer, concerns, opens_episode
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, outbox, tables
-from wardwire.engine.store.database import count, insert_rows
 from wardwire.engine.store.facts import Facts
 from wardwire.engine.store.patients import Patients
+from wardwire.engine.store.statements import count, insert_rows
 from wardwire.engine.watchdog import Hung, Watchdog
 from wardwire.models.contract import Model
-from wardwire.timeline.facts import Alias
+from wardwire.timeline.facts import Alias, Fact
 from wardwire.timeline.identity import AsOf
 from wardwire.timeline.instants import DAWN, DAY, HOUR, NEVER, Instant
 from wardwire.timeline.results import Decision, NotScored, Withdrawn
@@ -53,9 +53,10 @@ class Scoring:
         self._deployments, self._feeds, self._destinations = deployments, feeds, destinations
         self._models = {deployment.model.name: deployment.model for deployment in deployments}
         self._mapper = site.mapper(connection)
+        self._openers = {kind for model in self._models.values() for kind, _ in model.triggers}
         self._lookback = max((model.inputs.lookback for model in self._models.values()), default=0)
         self._standing: defaultdict[Alias, dict[str, Decision]] = defaultdict(dict)  # by episode
-        self._scheduled: set[tuple[int, str]] = set()
+        self._scheduled: defaultdict[int, dict[str, Instant]] = defaultdict(dict)  # by alias id and model
         self._loaded: set[int] = set()
         self._next_due: Instant | None = None
         self.written_to: set[str] = set()  # the destinations that have something new in the outbox
@@ -64,32 +65,54 @@ class Scoring:
         """Load, in one go, what stands for all the patients that the transaction has met so far."""
         if ids := self._patients.aliases.keys() - self._loaded:
             self._loaded |= ids
-            self._scheduled |= decisions.scheduled(self._connection, ids)
+            for (alias_id, name), due_at in decisions.scheduled(self._connection, ids).items():
+                self._scheduled[alias_id][name] = due_at
             for decision in decisions.current(self._connection, ids, now - self._lookback):
                 self._standing[decision.alias][decision.episode] = decision
 
     def after(self, filed: Filed) -> None:
         """Review each patient and model that an entry bears on, as of that entry."""
         as_of = AsOf(filed.entry.received_at, filed.entry.seq)
-        relinked = [end for link in filed.links if link.joins for end in (link.alias, link.to)]
-        for alias in dict.fromkeys([*(fact.alias for fact in filed.facts), *relinked]):
-            for model in self._models.values():
-                if not self._bears_on(filed, alias, model, is_relinked=alias in relinked):
+        relinked = filed.relinked
+        for alias in filed.aliases:
+            facts = [fact for fact in filed.facts if fact.alias == alias]
+            openers = [fact for fact in facts if fact.kind in self._openers]
+            following = self._following(alias)
+            for model in self._models.values() if openers or following else ():
+                if not any(opens_episode(model, fact, self._mapper) for fact in openers) and not (
+                    model.name in following
+                    and self._bears_on(filed, facts, alias, model, is_relinked=alias in relinked)
+                ):
                     continue
                 if model.is_scheduled and self._feeds.is_catching_up(as_of.time):
-                    decisions.schedule_by(self._connection, self._patients.ids[alias], model.name, as_of.time)
-                    self._note_schedule(alias, model)
+                    alias_id = self._patients.ids[alias]
+                    self._note_schedule(
+                        alias_id, model, decisions.schedule_by(self._connection, alias_id, model.name, as_of.time)
+                    )
                 else:
                     self._review(model, alias, as_of, on_schedule=False)
 
-    def _bears_on(self, filed: Filed, alias: Alias, model: Model, *, is_relinked: bool) -> bool:
-        facts, mapper = [fact for fact in filed.facts if fact.alias == alias], self._mapper
-        if any(opens_episode(model, fact, mapper) for fact in facts):
-            return True
+    def _following(self, alias: Alias) -> set[str]:
+        """The models that have the patient on their schedule, or have lately decided about them."""
+        names = set[str]()
+        for relative in self._patients.register.relatives(alias):
+            names.update(self._scheduled.get(self._patients.ids[relative], ()))
+            names.update([decision.model for decision in self._standing[relative].values()])
+        return names
+
+    def _bears_on(self, filed: Filed, facts: list[Fact], alias: Alias, model: Model, *, is_relinked: bool) -> bool:
         standing = self._standing_for(alias, model, filed.entry.received_at)
-        if not standing and self._scheduled.isdisjoint((it, model.name) for it in self._patients.relative_ids(alias)):
+        if not standing and not any(model.name in self._scheduled[it] for it in self._patients.relative_ids(alias)):
             return False
-        return is_relinked or any(concerns(model, fact, mapper, fact.key in filed.revised, standing) for fact in facts)
+        return is_relinked or any(concerns(model, it, self._mapper, it.key in filed.revised, standing) for it in facts)
+
+    def before(self, filed: Filed) -> None:
+        """Review those of an entry's patients who were due before it came. Nobody else's score can depend on it."""
+        as_of = AsOf(filed.entry.received_at - 1, filed.entry.seq - 1)
+        for alias_id in sorted({it for alias in filed.aliases for it in self._patients.relative_ids(alias)}):
+            for name, due_at in list(self._scheduled.get(alias_id, {}).items()):
+                if due_at <= as_of.time and name in self._models:
+                    self._review(self._models[name], self._patients.aliases[alias_id], as_of, on_schedule=True)
 
     def run_due(self, until: Instant, not_before: Instant, seq: int, most: int) -> bool:
         """Review those who are due by `until`, each at their own time or `not_before`. False if some are left."""
@@ -101,6 +124,8 @@ class Scoring:
                 as_of = AsOf(max(self._next_due, min(not_before, until)), seq)
                 self._patients.load_ids([alias_id])
                 self._review(self._models[name], self._patients.aliases[alias_id], as_of, on_schedule=True)
+                if self._site.database.is_wanted:
+                    break
         return False
 
     def _standing_for(self, alias: Alias, model: Model, now: Instant) -> list[Decision]:
@@ -146,10 +171,10 @@ class Scoring:
         if model.is_scheduled or on_schedule:
             next_due = None if next_due is None else max(next_due, as_of.time + 1)
             decisions.schedule(self._connection, self._patients.ids[alias], model.name, next_due)
-            self._note_schedule(alias, model)
+            self._note_schedule(self._patients.ids[alias], model, next_due)
 
-    def _note_schedule(self, alias: Alias, model: Model) -> None:
-        self._scheduled.add((self._patients.ids[alias], model.name))
+    def _note_schedule(self, alias_id: int, model: Model, due_at: Instant | None) -> None:
+        self._scheduled[alias_id][model.name] = NEVER if due_at is None else due_at
         self._next_due = None
 
     def _want_history(self, alias: Alias) -> None:

@@ -28,7 +28,7 @@ from wardwire.engine.monitoring import monitor
 from wardwire.engine.polling import Historian, Poller
 from wardwire.engine.site import Site
 from wardwire.engine.store import journal, outbox
-from wardwire.engine.store.database import get_setting, put_setting
+from wardwire.engine.store.statements import get_setting, put_setting
 from wardwire.engine.worker import Worker
 from wardwire.engine.worklist import Worklist
 from wardwire.timeline.instants import DAWN, DAY

@@ -20,8 +20,9 @@ from wardwire.engine.clock import wall_time
 from wardwire.engine.config import FILE_NAME, Config, first_config, parse_config, read_config
 from wardwire.engine.connections import SiteError, read_secret
 from wardwire.engine.store import audit, tables
-from wardwire.engine.store.database import Database, get_setting, put_setting
+from wardwire.engine.store.database import Database
 from wardwire.engine.store.patients import Patients
+from wardwire.engine.store.statements import get_setting, put_setting, scalar
 from wardwire.mappings.catalogue import SiteMaps, Tables, shipped
 from wardwire.mappings.mapper import Mapper
 from wardwire.mappings.sitemaps import read_site_maps
@@ -141,7 +142,7 @@ class Site:
 
     def mapper(self, connection: Connection, version: str | None = None) -> Mapper:
         """The maps in force, or an earlier version of them."""
-        version = version or connection.scalar(_LAST_MAPS)
+        version = version or scalar(connection, _LAST_MAPS)
         if version is None:
             return self._mappers.get("") or self._mappers.setdefault("", Mapper(Tables(shipped())))
         if version not in self._mappers:

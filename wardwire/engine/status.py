@@ -7,8 +7,8 @@ from sqlalchemy import Connection, func, select
 
 from wardwire.engine.roster import HUNG, Change, latest_changes
 from wardwire.engine.site import Site
-from wardwire.engine.store.database import ITEMS, select_in
 from wardwire.engine.store.outbox import DEAD
+from wardwire.engine.store.statements import ITEMS, select_in
 from wardwire.engine.store.tables import backlog, feed, finding, journal, outbox, report, setting, tally, term
 from wardwire.timeline.facts import Term
 from wardwire.timeline.instants import DAWN, SECOND, iso

@@ -12,7 +12,7 @@ from wardwire.engine.registry import make_bundle
 from wardwire.engine.roster import Roster
 from wardwire.engine.site import Site
 from wardwire.engine.store import tables
-from wardwire.engine.store.database import upsert
+from wardwire.engine.store.statements import upsert
 from wardwire.mappings.catalogue import shipped
 from wardwire.models.bundle import Bundle
 from wardwire.models.contract import Example, Model, Training

@@ -14,8 +14,8 @@ from wardwire.engine.roster import HUNG, Roster, last_change, latest_changes
 from wardwire.engine.scoring import Scoring
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, journal
-from wardwire.engine.store.database import get_setting, put_setting
 from wardwire.engine.store.journal import Entry
+from wardwire.engine.store.statements import get_setting, put_setting
 from wardwire.engine.watchdog import Hung, Watchdog
 from wardwire.mappings import units
 from wardwire.models.bundle import BundleError
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # The journal waits while a transaction is open, so each is kept short.
 _MOST_ENTRIES = 128
 _MOST_REVIEWS = 32
+_LATEST = 8  # of a batch's entries
 _MOST_HANDED_OVER = 4096
 _CLOCK_JUMP = 5 * MINUTE
 
@@ -105,9 +106,10 @@ class Worker:
             entries = journal.waiting(connection, 1 if self._suspects else _MOST_ENTRIES)
             self._follow_roster(connection)
             seq = journal.last_seq(connection)
-            due = None if entries else decisions.earliest(connection, (it.model.name for it in self.deployments))
-        self.is_behind = len(entries) in (0, _MOST_ENTRIES) or bool(self._suspects)
-        if not entries and not (due and due[2] <= now and not self._feeds.is_catching_up(now)):
+            due = decisions.earliest(connection, (it.model.name for it in self.deployments))
+        is_due = bool(due and due[2] <= now and not self._feeds.is_catching_up(now))
+        self.is_behind = len(entries) == _MOST_ENTRIES or is_due or bool(self._suspects)
+        if not entries and not is_due:
             return False
         arrivals = [self._readings.get(entry.seq) or self._intake.read_again(entry) for entry in entries]
         # Earlier ones too, since a hand-over can come just after the worker has read that entry for itself.
@@ -187,18 +189,21 @@ class Worker:
         scoring.prepare(min(entry.received_at for entry, _ in arrivals))
         for arrival, filed in zip(arrivals, batch, strict=True):
             arrived_at = filed.entry.received_at
-            if not on_feed_time:
-                feeds.hear(arrival)
-            # A feed's clock jumps, and each step that it passes is decided at its own time. After real downtime
-            # those steps are over, and only the current one is worth deciding.
-            not_before = now if on_feed_time and now != DAWN else arrived_at
-            is_done = feeds.is_catching_up(arrived_at)
-            while not is_done:
-                is_done = scoring.run_due(arrived_at - 1, not_before, filed.entry.seq - 1, _MOST_REVIEWS)
             if on_feed_time:
-                feeds.hear(arrival)
+                # A feed's clock jumps, and each step that it passes is decided at its own time.
+                is_done = feeds.is_catching_up(arrived_at)
+                while not is_done:
+                    is_done = scoring.run_due(
+                        arrived_at - 1, arrived_at if now == DAWN else now, filed.entry.seq - 1, _MOST_REVIEWS
+                    )
+            feeds.hear(arrival)
+            if not on_feed_time and not feeds.is_catching_up(arrived_at):
+                scoring.before(filed)
             scoring.after(filed)
             now = now if arrived_at == DAWN else arrived_at
+        # Under a steady load the backlog is never empty, so the schedule gets a share. A tube does not wait for it.
+        if not on_feed_time and not feeds.is_catching_up(now) and not self.is_urgent(arrivals[-_LATEST:]):
+            scoring.run_due(now, now, batch[-1].entry.seq, _MOST_REVIEWS)
         feeds.save(connection)
         journal.dequeue(connection, batch[-1].entry.seq)
         if on_feed_time:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ _HALVES = ("systolic_bp", "diastolic_bp")
 NO_UNIT = "no unit"
 
 
-class Meaning(Struct, frozen=True):
+class Meaning(Struct, frozen=True, dict=True):
     """All that follows from a term, before any value is looked at."""
 
     concept: Concept | None = None
@@ -29,7 +30,7 @@ class Meaning(Struct, frozen=True):
     ehr: str = ""
     is_ignored: bool = False
 
-    @property
+    @cached_property
     def names(self) -> frozenset[str]:
         """The concepts and groups that facts under this term can have. A model asks for its inputs by these."""
         if self.concept is None:
@@ -85,24 +86,17 @@ class Mapper:
         meaning = self.meaning(fact.term)
         if meaning.concept is None:
             return None if meaning.is_ignored else meaning.set_aside or "unknown code"
+        if meaning.concept.type not in ("pair", "category"):
+            return _number(fact, meaning.concept, meaning)[1]
         return next((mapped.set_aside for mapped in self(fact) if mapped.set_aside), None)
 
     def _measured(self, fact: Fact, concept: Concept, meaning: Meaning, unit: str | None) -> Fact:
-        value, reason = fact.value, meaning.set_aside
         if concept.type == "category":
             if category := self._category(fact, concept, meaning.ehr):
                 return replace(fact, concept=concept.name, candidate=concept.name, text=category, value=None)
-            reason = "unknown category" if fact.text or value is not None else "no value"
-        elif value is None or concept.type == "pair":
-            reason = "no value" if fact.text is None and value is None else "not a number"
+            reason: str | None = "unknown category" if fact.text or fact.value is not None else "no value"
         else:
-            # A fraction has no unit to state, and no percentage of these is as low as 1.
-            if concept.type == "fraction" and value <= 1 and (reason == NO_UNIT or meaning.conversion == (1.0, 0.0)):
-                value, reason = units.Conversion(100.0)(value), None
-            elif meaning.conversion:
-                value = meaning.conversion(value)
-            if reason is None and not concept.admits(value):
-                reason = "impossible value"
+            value, reason = _number(fact, concept, meaning)
             if reason is None:
                 return replace(fact, concept=concept.name, candidate=concept.name, value=value, unit=concept.unit)
         return replace(fact, candidate=concept.name, unit=unit, set_aside=reason)
@@ -188,6 +182,19 @@ class Mapper:
             elif coding.system == CONCEPTS and coding.code in self.catalogue.concepts:
                 found[coding.code] = self.catalogue.concepts[coding.code]
         return [concept for concept in found.values() if found.keys().isdisjoint(concept.yields_to)]
+
+
+def _number(fact: Fact, concept: Concept, meaning: Meaning) -> tuple[float | None, str | None]:
+    """In the concept's unit, or why it cannot be used."""
+    value, reason = fact.value, meaning.set_aside
+    if value is None or concept.type == "pair":
+        return None, "no value" if fact.text is None and value is None else "not a number"
+    # A fraction has no unit to state, and no percentage of these is as low as 1.
+    if concept.type == "fraction" and value <= 1 and (reason == NO_UNIT or meaning.conversion == (1.0, 0.0)):
+        value, reason = units.Conversion(100.0)(value), None
+    elif meaning.conversion:
+        value = meaning.conversion(value)
+    return value, reason or (None if concept.admits(value) else "impossible value")
 
 
 def source_names(source: str) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from wardwire.timeline.facts import Coding
 from wardwire.timeline.instants import DAY, HOUR, Instant
 from wardwire.timeline.systems import system_uri
 
-_LOG_ODDS = -3.75  # for about the paper's 7% of visits
+_LOG_ODDS = -3.1  # for about the paper's 7% of visits
 _CLINICS = {
     "Retina": ("H35.31", "E11.319"),
     "Glaucoma": ("H40.1131",),

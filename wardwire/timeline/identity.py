@@ -139,6 +139,8 @@ class Register:
 
     def relatives(self, alias: Alias) -> set[Alias]:
         """Every alias that was ever joined to this one, by any kind of link. Only they can hold its facts."""
+        if alias not in self._links:
+            return {alias}
         return _reach([alias], lambda at: (link for link in self.links_at(at) if link.joins))
 
     def links(self, alias: Alias, as_of: AsOf = EVERYTHING) -> list[Link]:

@@ -1,11 +1,12 @@
 """Acknowledgments: the ones that we owe, and the ones that we get."""
 
+import random
 import re
-import secrets
 from collections.abc import Sequence
+from functools import lru_cache
 
 from wardwire.adapters.hl7v2.datatypes import write_time
-from wardwire.adapters.hl7v2.message import Segment, escape, tokenize
+from wardwire.adapters.hl7v2.message import Delimiters, Segment, escape, tokenize
 from wardwire.adapters.outbound import Receipt
 from wardwire.adapters.sources import APPLICATION
 from wardwire.timeline.instants import Instant
@@ -47,20 +48,32 @@ def ack_codes(msh: Segment, problems: Sequence[Problem], policy: str) -> list[st
     return codes
 
 
+def _echo(marks: Delimiters, raw: str) -> str:
+    if raw.isalnum():
+        return raw
+    first = next(filter(None, raw.split(marks.repeat)), "")
+    return "^".join(escape(marks.unescape(component)) for component in first.split(marks.component))
+
+
+@lru_cache(maxsize=256)
+def _answering(marks: Delimiters, is_test: bool, *said: str) -> tuple[str, str, str, str]:
+    """What all ACKs to one sender's messages of one type share. `said` is its MSH-3 to 6, 9, 11 and 12."""
+    sender, facility, receiver, at, *rest = said
+    msh = Segment(["MSH", *rest], marks)
+    version = msh.get(3) if re.fullmatch(r"2\.\d(\.\d)?", msh.get(3)) else "2.5.1"
+    message_type = f"ACK^{escape(msh.get(1, 2))}" + ("^ACK" if version >= "2.3.1" else "")
+    parties = _echo(marks, receiver) or APPLICATION, *(_echo(marks, it) for it in (at, sender, facility))
+    processing = "T" if is_test else escape(msh.get(2)) or "P"
+    return "|".join(parties), message_type.rstrip("^"), f"{processing}|{version}", version
+
+
 def write_ack(msh: Segment, code: str, problems: Sequence[Problem], now: Instant, is_test: bool) -> bytes:
     """`msh` was decoded as Latin-1, so that what we echo goes back as the bytes that came."""
-
-    def echo(field: int) -> str:
-        components = next(iter(msh.repeats(field)), [])
-        return "^".join(escape(msh.delimiters.unescape(component)) for component in components)
-
-    version = msh.get(12) if re.fullmatch(r"2\.\d(\.\d)?", msh.get(12)) else "2.5.1"
-    message_type = f"ACK^{escape(msh.get(9, 2))}" + ("^ACK" if version >= "2.3.1" else "")
-    processing = "T" if is_test else escape(msh.get(11)) or "P"
-    sent_by = [echo(5) or APPLICATION, echo(6), echo(3), echo(4), write_time(now), ""]
+    fields, marks = msh.first_fields(13), msh.delimiters
+    parties, message_type, ending, version = _answering(marks, is_test, *fields[3:7], fields[9], *fields[11:13])
     segments = [
-        "|".join(["MSH", "^~\\&", *sent_by, message_type.rstrip("^"), secrets.token_hex(10), processing, version]),
-        f"MSA|{code}|{echo(10)}" + (f"|{escape(str(problems[0])[:80])}" if problems else ""),
+        f"MSH|^~\\&|{parties}|{write_time(now)}||{message_type}|{random.getrandbits(80):020x}|{ending}",
+        f"MSA|{code}|{_echo(marks, fields[10])}" + (f"|{escape(str(problems[0])[:80])}" if problems else ""),
     ]
     for problem in problems[:_MOST_ERRORS]:
         number, name = _ERRORS.get(problem.cause, _APPLICATION_ERROR)

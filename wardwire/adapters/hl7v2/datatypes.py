@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from wardwire.adapters.hl7v2.message import Delimiters, Segment
 from wardwire.timeline.facts import Coding, Domain, Term
-from wardwire.timeline.instants import Instant, When, iso, to_datetime, when
+from wardwire.timeline.instants import SECOND, Instant, When, iso, to_datetime, when
 from wardwire.timeline.numbers import read_number
 from wardwire.timeline.systems import system_uri
 
@@ -15,7 +15,7 @@ _DTM = re.compile(
     r"(\d{4})(?:(\d\d)(?:(\d\d)(?:(\d\d)(?:(\d\d)(?:(\d\d)(?:\.?(\d{1,9}))?)?)?)?)?)?(?:([+-]\d\d):?([0-5]\d)|(Z))?",
     re.ASCII,
 )
-_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?")
+PLAIN_NUMBER = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?")
 _PUNCTUATION = re.compile(r"(?<=^\d{4})-(?=\d\d-)|(?<=^\d{4}-\d\d)-|(?<=^.{10})[T ]|(?<=^\d{8})[T ]|:(?=\d\d)")
 
 
@@ -43,7 +43,12 @@ def _read_time(text: str, zone: tzinfo, written_at: Instant | None) -> tuple[Whe
 
 
 def write_time(instant: Instant) -> str:
-    return to_datetime(instant).strftime("%Y%m%d%H%M%S+0000")
+    return _write_second(instant // SECOND)
+
+
+@lru_cache(maxsize=16)
+def _write_second(second: int) -> str:
+    return to_datetime(second * SECOND).strftime("%Y%m%d%H%M%S+0000")
 
 
 def _codings(raw: str, marks: Delimiters) -> tuple[Coding, ...]:
@@ -80,8 +85,6 @@ class Value(NamedTuple):
 def read_value(obx: Segment, zone: tzinfo, decimal_comma: bool | None) -> Value:
     """OBX-5 by its type in OBX-2. Whatever is not plainly one number is kept as text."""
     raw = obx.raw(5)
-    if obx.raw(2) == "NM" and not decimal_comma and _PLAIN_NUMBER.fullmatch(raw):
-        return Value(float(raw))
     value_type, marks = obx.get(2).upper(), obx.delimiters
     if not raw:
         return Value()

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from wardwire.adapters.hl7v2 import datatypes
-from wardwire.adapters.hl7v2.datatypes import read_value
+from wardwire.adapters.hl7v2.datatypes import PLAIN_NUMBER, read_value
 from wardwire.adapters.hl7v2.message import NULL, Segment
 from wardwire.adapters.hl7v2.orders import Order
 from wardwire.adapters.hl7v2.section import Section, refusal
@@ -46,12 +46,16 @@ class Results:
             self._details["collected_at"] = iso(self._collected.at)
         if container := order.sac.get(3):
             self._details["container"] = container
+        self._may_be_diluted, self._is_unused = (
+            bool(order.sac or order.tcds),
+            order.is_prior or order.is_quality_control,
+        )
         self._number = self._details.get("filler") or self._details.get("placer") or self._details.get("specimen")
 
     def read(self, section: Section, obx: Segment) -> None:
         order, envelope, raw = self._order, section.envelope, obx.first_fields(30)
         code = raw[11] if raw[11] in STATUSES else obx.get(11).upper()
-        if (raw[29] or code == "O" or "S_" in raw[3] or order.is_prior or order.is_quality_control) and (
+        if (raw[29] or code == "O" or "S_" in raw[3] or self._is_unused) and (
             reason := _not_a_result(obx, order, code)
         ):
             section.skip(f"OBX: {reason}")
@@ -71,16 +75,20 @@ class Results:
                 term, codings=(*term.codings, *(Coding("", it) for it in self._analyzer.order_codes(first.code)))
             )
 
-        number, comparator, text, unit, value_code = read_value(obx, envelope.zone, envelope.source.decimal_comma)
-        if unit:
-            term = replace(term, units=(unit,))
+        number: float | None
+        comparator, text, value_code = None, None, ""
+        if raw[2] == "NM" and not envelope.source.decimal_comma and PLAIN_NUMBER.fullmatch(raw[5]):
+            number = float(raw[5])  # as most are
+        else:
+            number, comparator, text, unit, value_code = read_value(obx, envelope.zone, envelope.source.decimal_comma)
+            term = replace(term, units=(unit,)) if unit else term
         if comparator is None and ("<" in raw[8] or ">" in raw[8]) and (number is not None or not text):
             # Table 0078: off the instrument's scale, so the number is the end of that scale.
             comparator = next((repeat[0] for repeat in obx.repeats(8) if repeat[0] in ("<", ">")), None)
         moment = (section.time(obx, 14) if raw[14] else None) or self._collected
         moment = moment or section.time_or_message(section.time(order.obr, 7) or section.time(order.spm, 17), obx)
         details = self._details.copy()
-        if dilution := order.dilution_of(obx):
+        if self._may_be_diluted and (dilution := order.dilution_of(obx)):
             details["dilution"] = str(dilution)
         if value_code:
             details["value_code"] = value_code

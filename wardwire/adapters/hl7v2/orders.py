@@ -21,6 +21,7 @@ _ORDER_STATUS |= {"IP": "active", "SC": "active"}
 _SPECIMEN_FIRST = frozenset({"R21", "R22", "R23", "O33", "O34", "O35", "O36"})
 # Table 0369: blind, calibrator, electronic QC, proficiency, operator proficiency, control, verifying calibrator.
 _NOT_A_PATIENT = frozenset("BCEFOQV")
+_GROUPING = frozenset({"ORC", "OBR", "SPM", "SAC", "SGH", "SGT"})
 
 
 @dataclass
@@ -45,16 +46,16 @@ class Order:
         said = {"placer": placer, "filler": filler, "specimen": specimen}
         return {name: number for name, number in said.items() if number}
 
-    @cached_property
+    @property
     def specimen_type(self) -> str:
         return self.spm.get(4, 2) or self.spm.get(4) or self.obr.get(15)
 
-    @cached_property
+    @property
     def is_quality_control(self) -> bool:
         return not _NOT_A_PATIENT.isdisjoint((self.spm.get(11), self.obr.get(15, 7), self.sac.get(6, 7)))
 
     @cached_property
-    def _tcds(self) -> dict[int, Segment]:
+    def tcds(self) -> dict[int, Segment]:
         """By the line of the OBX that each follows. One that comes before any OBX is for them all, at line 0."""
         found, line = {}, 0
         for segment in self.segments:
@@ -65,9 +66,7 @@ class Order:
 
     def dilution_of(self, obx: Segment) -> int | None:
         """What a result says that it was run at: on board (TCD-2), times beforehand (TCD-4, or else SAC-29)."""
-        if not self._tcds and not self.sac:
-            return None
-        tcd = self._tcds.get(obx.line) or self._tcds.get(0, ABSENT)
+        tcd = self.tcds.get(obx.line) or self.tcds.get(0, ABSENT)
         on_board, beforehand = _factor(tcd, 2), _factor(tcd, 4) or _factor(self.sac, 29)
         return (on_board or 1) * (beforehand or 1) if on_board or (beforehand or 1) > 1 else None
 
@@ -93,7 +92,9 @@ def order_groups(section: Section) -> list[Order]:
     in_prior_results = False
     for segment in section.segments:
         order = groups[-1]
-        if segment.name in ("ORC", "OBR"):
+        if segment.name not in _GROUPING:
+            order.segments.append(segment)
+        elif segment.name in ("ORC", "OBR"):
             is_orc = segment.name == "ORC"
             if (order.orc if is_orc else order.obr) or order.first("OBX") or not (order.orc or order.obr):
                 order = Order(spm=spm, sac=sac, is_prior=in_prior_results)
@@ -106,10 +107,8 @@ def order_groups(section: Section) -> list[Order]:
             order.spm = order.spm or segment
         elif segment.name == "SAC":
             order.sac = order.sac or segment
-        elif segment.name in ("SGH", "SGT"):
-            in_prior_results = segment.name == "SGH"
         else:
-            order.segments.append(segment)
+            in_prior_results = segment.name == "SGH"
     return groups
 
 

@@ -134,7 +134,7 @@ def _read_order_group(section: Section, order: Order, previous: Order) -> None:
     if message_type in _ORDERS:
         section.attempt(read_order, order, previous)
         return
-    if message_type in _RESULTS and order.status == "cancelled" and order.numbers:
+    if message_type in _RESULTS and (order.obr or order.orc) and order.status == "cancelled" and order.numbers:
         section.attempt(state_order, order, {})
     results = None
     for segment in order.segments:

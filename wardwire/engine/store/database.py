@@ -4,42 +4,30 @@ On both, one transaction writes at a time. That keeps the journal, each patient 
 many nodes there are.
 """
 
+import os
 import sqlite3
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from sqlalchemy import (
     URL,
-    BindParameter,
     Connection,
-    Executable,
-    Row,
-    Table,
-    bindparam,
     create_engine,
     event,
     inspect,
     make_url,
-    select,
     text,
 )
 from sqlalchemy.exc import DBAPIError, OperationalError
 
-from wardwire.engine.store import tables
-
-T = TypeVar("T")
-AnyRow: TypeAlias = Row[*tuple[Any, ...]]
-ITEMS: BindParameter[Any] = bindparam("items", expanding=True)  # see select_in
+from wardwire.engine.store.statements import run
 
 SCHEMA = "0001"
 _MIGRATIONS = Path(__file__).parent / "migrations"
-_MOST_PARAMETERS = 900
 # A node that has lost its network must let go of its locks within about half a minute.
 _SESSION = (
     "synchronous_commit=on tcp_keepalives_idle=10 tcp_keepalives_interval=5 tcp_keepalives_count=3 "
@@ -60,7 +48,7 @@ class Database:
         """`place` is a SQLite file, or a PostgreSQL URL."""
         self.is_shared, self._file = isinstance(place, str), place if isinstance(place, Path) else None
         # SQLite makes a second writer poll. Within one process, a lock hands over at once.
-        self._writing, self._writer = threading.Lock(), list[Connection]()
+        self._writing, self._writer, self._queue = threading.Lock(), list[Connection](), list[None]()
         # Parameters are patient data, and errors end up in logs.
         options: dict[str, Any] = {"hide_parameters": True, "max_overflow": -1, "pool_size": 10}
         if isinstance(place, str):
@@ -96,27 +84,39 @@ class Database:
     def read(self) -> Iterator[Connection]:
         """One consistent view."""
         with self._engine.begin() as connection:
-            connection.exec_driver_sql(self._begin_read)
+            run(connection, self._begin_read)
             yield connection
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
         """All or nothing, and on disk when the block ends."""
-        with self._writing:
+        with self._turn():
             # SQLite would go on writing to a file that has been deleted, and nobody would ever read it again.
-            if self._file and not self._file.exists():
+            if self._file and not os.access(self._file, os.F_OK):
                 gone = sqlite3.OperationalError("its file is gone")
                 raise OperationalError(None, None, gone) from gone
             # Always the same connection, whose cache SQLite empties whenever another one writes.
             connection = self._writer.pop() if self._writer else self._engine.connect()
             try:
                 with connection.begin():
-                    connection.exec_driver_sql(self._begin_write)
+                    run(connection, self._begin_write)
                     yield connection
             except BaseException:
                 connection.close()
                 raise
             self._writer.append(connection)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._queue.append(None)
+        with self._writing:
+            self._queue.pop()
+            yield
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether another thread is waiting to write."""
+        return bool(self._queue)
 
     def claim(self, job: str, *, is_exclusive: bool = True) -> "Claim":
         return Claim(self._engine if self.is_shared else None, job, is_exclusive)
@@ -182,68 +182,3 @@ class Claim:
             with suppress(DBAPIError):
                 (connection := self._connection.pop()).invalidate()
                 connection.close()
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while chunk := list(islice(remaining, size)):
-        yield chunk
-
-
-def select_in(connection: Connection, statement: Executable, items: Iterable[object], **others: object) -> list[AnyRow]:
-    """Run a statement that has `.in_(ITEMS)`, for any number of items."""
-    return [
-        row
-        for chunk in chunks(items, _MOST_PARAMETERS)
-        for row in connection.execute(statement, {"items": chunk} | others).all()
-    ]
-
-
-@cache
-def _insert(dialect: str, table: str, columns: tuple[str, ...], ending: str) -> str:
-    names, marks = (
-        ", ".join(f'"{it}"' for it in columns),
-        ", ".join(["?" if dialect == "sqlite" else "%s"] * len(columns)),
-    )
-    return f'INSERT INTO "{table}" ({names}) VALUES ({marks}) {ending}'
-
-
-def insert_rows(
-    connection: Connection, table: Table, columns: Sequence[str], rows: Sequence[tuple[object, ...]], ending: str = ""
-) -> None:
-    """Straight to the driver: for rows this narrow, SQLAlchemy's own handling costs as much as the insert."""
-    if rows:
-        connection.exec_driver_sql(_insert(connection.dialect.name, table.name, tuple(columns), ending), list(rows))
-
-
-@cache
-def _or_update(table: Table) -> str:
-    keys = ", ".join(f'"{column.name}"' for column in table.primary_key)
-    others = ", ".join(f'"{it.name}" = excluded."{it.name}"' for it in table.c if not it.primary_key)
-    return f"ON CONFLICT ({keys}) DO {f'UPDATE SET {others}' if others else 'NOTHING'}"
-
-
-def upsert(connection: Connection, table: Table, rows: Sequence[Mapping[str, object]]) -> None:
-    if rows:
-        insert_rows(
-            connection, table, list(rows[0]), [tuple(row[name] for name in rows[0]) for row in rows], _or_update(table)
-        )
-
-
-def count(connection: Connection, counts: Mapping[tuple[str, str], int]) -> None:
-    adding = "ON CONFLICT (family, name) DO UPDATE SET total = tally.total + excluded.total"
-    insert_rows(
-        connection, tables.tally, ("family", "name", "total"), [(*key, it) for key, it in counts.items() if it], adding
-    )
-
-
-_SETTING = select(tables.setting.c.value).where(tables.setting.c.name == bindparam("name"))
-
-
-def get_setting(connection: Connection, name: str) -> str | None:
-    value: str | None = connection.scalar(_SETTING, {"name": name})
-    return value
-
-
-def put_setting(connection: Connection, name: str, value: str) -> None:
-    upsert(connection, tables.setting, [{"name": name, "value": value}])

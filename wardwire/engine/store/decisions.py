@@ -7,7 +7,8 @@ import msgspec
 import safetensors.numpy
 from sqlalchemy import Connection, Select, bindparam, delete, insert, select, update
 
-from wardwire.engine.store.database import ITEMS, AnyRow, count, select_in, upsert
+from wardwire.engine.store import statements
+from wardwire.engine.store.statements import ITEMS, AnyRow, count, select_in, upsert
 from wardwire.engine.store.tables import decision, due, outbox
 from wardwire.models.contract import Arrays
 from wardwire.timeline.instants import Instant
@@ -22,10 +23,14 @@ _CURRENT = (
 _SUCCEEDED = (
     update(decision).where(decision.c.episode == bindparam("of"), decision.c.is_current).values(is_current=False)
 )
-_INSERT = insert(decision).returning(decision.c.number)
+_INSERT = (
+    insert(decision)
+    .values({it: bindparam(it.name) for it in decision.c if not it.primary_key})
+    .returning(decision.c.number)
+)
 _MARKED = select(decision.c.number, decision.c.body, decision.c.is_shadow)
 _WHOLE = select(decision.c.number, decision.c.body, decision.c.features)
-_SCHEDULED = select(due.c.alias_id, due.c.model).where(due.c.alias_id.in_(ITEMS))
+_SCHEDULED = select(due).where(due.c.alias_id.in_(ITEMS))
 _EARLIEST = select(due).where(due.c.model.in_(ITEMS)).order_by(due.c.due_at).limit(1)
 _UNSCHEDULE = delete(due).where(due.c.alias_id == bindparam("of"), due.c.model == bindparam("name"))
 
@@ -39,7 +44,7 @@ def add(
     *,
     is_shadow: bool,
 ) -> int:
-    connection.execute(_SUCCEEDED, {"of": made.episode})
+    statements.query(connection, _SUCCEEDED, of=made.episode)
     outcome = str(made.result.__struct_config__.tag)
     row = {
         "id": made.id,
@@ -58,7 +63,7 @@ def add(
         "entries": msgspec.msgpack.encode(sorted({made.anchor.entry, *entries})),
     }
     count(connection, {("decisions", f"{made.model} {outcome}"): 1})
-    number: int = connection.execute(_INSERT, row).scalar_one()
+    number: int = statements.scalar(connection, _INSERT, **row)
     return number
 
 
@@ -140,19 +145,20 @@ def schedule(connection: Connection, alias_id: int, model: str, due_at: Instant 
         upsert(connection, due, [{"alias_id": alias_id, "model": model, "due_at": due_at}])
 
 
-def schedule_by(connection: Connection, alias_id: int, model: str, due_at: Instant) -> None:
+def schedule_by(connection: Connection, alias_id: int, model: str, due_at: Instant) -> Instant:
     """No later than this."""
-    already = connection.scalar(select(due.c.due_at).where(due.c.alias_id == alias_id, due.c.model == model))
-    schedule(connection, alias_id, model, due_at if already is None else min(already, due_at))
+    due_at = min(scheduled(connection, [alias_id]).get((alias_id, model), due_at), due_at)
+    schedule(connection, alias_id, model, due_at)
+    return due_at
 
 
-def scheduled(connection: Connection, alias_ids: Iterable[int]) -> set[tuple[int, str]]:
-    return {(alias_id, model) for alias_id, model in select_in(connection, _SCHEDULED, alias_ids)}
+def scheduled(connection: Connection, alias_ids: Iterable[int]) -> dict[tuple[int, str], Instant]:
+    return {(alias_id, model): due_at for alias_id, model, due_at in select_in(connection, _SCHEDULED, alias_ids)}
 
 
 def earliest(connection: Connection, models: Iterable[str]) -> tuple[int, str, Instant] | None:
-    row = connection.execute(_EARLIEST, {"items": list(models)}).first()
-    return (row.alias_id, row.model, row.due_at) if row else None
+    rows = statements.query(connection, _EARLIEST, items=tuple(models))
+    return next(((alias_id, model, due_at) for alias_id, model, due_at in rows), None)
 
 
 def retire_after(connection: Connection, time: Instant, now: Instant) -> int:

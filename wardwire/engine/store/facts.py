@@ -2,16 +2,15 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 from sqlalchemy import BindParameter, Connection, bindparam, delete, func, select, union
 
 from wardwire.engine.store import tables, tubes
-from wardwire.engine.store.database import ITEMS, AnyRow, insert_rows, select_in, upsert
 from wardwire.engine.store.patients import Patients
+from wardwire.engine.store.statements import ITEMS, AnyRow, insert_rows, query, select_in, upsert
 from wardwire.mappings.mapper import Mapper
 from wardwire.models.contract import Inputs, Model
 from wardwire.timeline.facts import NO_TERM, NOBODY, Alias, Fact, Term
@@ -52,10 +51,9 @@ _WANTED = _ALL.where(
 )
 
 
-@dataclass
-class _Selection:
-    recent: list[int] = field(default_factory=list)
-    lasting: list[int] = field(default_factory=list)
+class _Selection(NamedTuple):
+    recent: tuple[int, ...] = ()
+    lasting: tuple[int, ...] = ()
     through: int = 0
 
 
@@ -68,12 +66,12 @@ class Facts:
         self._selections: dict[tuple[str, Inputs], _Selection] = {}
 
     def refresh(self, connection: Connection) -> None:
-        for number, body in connection.execute(_NEWER_TERMS, {"after": len(self.terms)}):
+        for number, body in query(connection, _NEWER_TERMS, after=len(self.terms)):
             self.terms[number] = term = _TERM.decode(body)
             self.ids[term] = number
 
     def add(self, connection: Connection, facts: Sequence[Fact], ids: Mapping[Alias, int]) -> None:
-        if any(fact.term not in self.ids for fact in facts):
+        if not self.ids.keys() >= {fact.term for fact in facts}:
             self.refresh(connection)
             rows = []
             for term in dict.fromkeys(fact.term for fact in facts if fact.term not in self.ids):
@@ -109,12 +107,16 @@ class Facts:
         self.refresh(connection)
         aliases = patients.relative_ids(alias)
         if inputs is None:
-            rows = connection.execute(_ALL, {"aliases": aliases})
+            rows = query(connection, _ALL, aliases=aliases)
         else:
             wanted = self._select(mapper, inputs)
-            since = now - inputs.lookback
-            rows = connection.execute(
-                _WANTED, {"aliases": aliases, "since": since, "recent": wanted.recent, "lasting": wanted.lasting}
+            rows = query(
+                connection,
+                _WANTED,
+                aliases=aliases,
+                since=now - inputs.lookback,
+                recent=wanted.recent,
+                lasting=wanted.lasting,
             )
         return History(alias, patients.register, self._decode(rows, patients), mapper)
 
@@ -147,6 +149,9 @@ class Facts:
 
     def _select(self, mapper: Mapper, inputs: Inputs) -> _Selection:
         selection = self._selections.setdefault((mapper.version, inputs), _Selection())
+        if selection.through == len(self.terms):
+            return selection
+        recent, lasting = list(selection.recent), list(selection.lasting)
         for number in range(selection.through + 1, len(self.terms) + 1):
             term = self.terms[number]
             names = mapper.meaning(term).names
@@ -155,10 +160,12 @@ class Facts:
                 or names & inputs.lasting
                 or (term.domain == "diagnosis" and inputs.all_diagnoses)
             ):
-                selection.lasting.append(number)
+                lasting.append(number)
             elif names & inputs.recent or not term.codings:  # a cancel need not say what was ordered
-                selection.recent.append(number)
-        selection.through = len(self.terms)
+                recent.append(number)
+        selection = self._selections[mapper.version, inputs] = _Selection(
+            tuple(recent), tuple(lasting), len(self.terms)
+        )
         return selection
 
     def by_key(self, connection: Connection, patients: Patients, keys: Iterable[str]) -> list[Fact]:
@@ -200,8 +207,8 @@ class Facts:
         names = {name for _, name in model.triggers}
         domains = {_DOMAINS[kind] for kind, name in model.triggers if not name}
         named = [number for number, term in self.terms.items() if names & mapper.meaning(term).names]
-        query = select(_fact.alias_id).where(_terms("terms")).group_by(_fact.alias_id).order_by(func.min(_fact.id))
-        found = dict.fromkeys(connection.scalars(query, {"terms": named}))
+        holding = select(_fact.alias_id).where(_terms("terms")).group_by(_fact.alias_id).order_by(func.min(_fact.id))
+        found = dict.fromkeys(connection.scalars(holding, {"terms": named}))
         unnamed = [number for number, term in self.terms.items() if term.domain in domains]
         for alias_id, term_id, body in connection.execute(_VERSIONS.where(_terms("terms")), {"terms": unnamed}):
             if alias_id not in found and model.opens(replace(_FACT.decode(body), term=self.terms[term_id])):

@@ -9,7 +9,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, bindparam, delete, func, select, update
 
 from wardwire.adapters.files import Format
-from wardwire.engine.store.database import ITEMS, AnyRow, count, insert_rows, select_in
+from wardwire.engine.store.statements import ITEMS, AnyRow, count, insert_rows, query, scalar, select_in
 from wardwire.engine.store.tables import backlog, finding, journal
 from wardwire.timeline.instants import Instant
 from wardwire.timeline.reading import Problem
@@ -56,6 +56,7 @@ _FIRST_USE = (
     .where(journal.c.source == bindparam("source"), journal.c.control_id.in_(ITEMS), ~journal.c.is_refused)
     .group_by(journal.c.control_id)
 )
+_FIRST_WAITING = select(func.min(backlog.c.seq))
 _DONE = delete(backlog).where(backlog.c.seq <= bindparam("last"))
 
 
@@ -79,12 +80,12 @@ def append(connection: Connection, entries: Sequence[Entry]) -> list[bool]:
 
 
 def last_seq(connection: Connection) -> int:
-    return connection.scalar(_LAST) or 0
+    return scalar(connection, _LAST) or 0
 
 
 def filed_through(connection: Connection) -> int:
     """The last entry before the backlog."""
-    first = connection.scalar(select(func.min(backlog.c.seq)))
+    first = connection.scalar(_FIRST_WAITING)
     return last_seq(connection) if first is None else first - 1
 
 
@@ -101,11 +102,11 @@ def enqueue(connection: Connection, entries: Iterable[Entry]) -> None:
 
 
 def waiting(connection: Connection, most: int) -> list[Entry]:
-    return _entries(connection.execute(_BACKLOG, {"most": most}))
+    return _entries(query(connection, _BACKLOG, most=most))
 
 
 def dequeue(connection: Connection, through: int) -> None:
-    connection.execute(_DONE, {"last": through})
+    query(connection, _DONE, last=through)
 
 
 def fetch(connection: Connection, seqs: Iterable[int]) -> list[Entry]:
@@ -113,7 +114,7 @@ def fetch(connection: Connection, seqs: Iterable[int]) -> list[Entry]:
 
 
 def _entries(rows: Iterable[AnyRow]) -> list[Entry]:
-    return [Entry(*row) for row in rows]
+    return [Entry(at, bool(live), bool(refused), bool(damaged), *rest) for at, live, refused, damaged, *rest in rows]
 
 
 def reused_control_ids(connection: Connection, entries: Sequence[Entry]) -> dict[int, int]:
@@ -135,11 +136,11 @@ def add_findings(connection: Connection, findings: Iterable[tuple[int, Problem]]
 
 
 def findings(connection: Connection, *, is_held: bool, seqs: Sequence[int] | None = None) -> dict[int, list[Problem]]:
-    query = select(finding.c.seq, finding.c.body).where(finding.c.is_held == is_held).order_by(finding.c.id)
+    wanted = select(finding.c.seq, finding.c.body).where(finding.c.is_held == is_held).order_by(finding.c.id)
     rows = (
-        connection.execute(query)
+        connection.execute(wanted)
         if seqs is None
-        else select_in(connection, query.where(finding.c.seq.in_(ITEMS)), seqs)
+        else select_in(connection, wanted.where(finding.c.seq.in_(ITEMS)), seqs)
     )
     found: dict[int, list[Problem]] = {}
     for seq, body in rows:

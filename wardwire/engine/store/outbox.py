@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, exists, func, insert, select, upda
 
 from wardwire.adapters.outbound import Receipt
 from wardwire.engine.store import decisions
-from wardwire.engine.store.database import count
+from wardwire.engine.store.statements import count, query
 from wardwire.engine.store.tables import outbox
 from wardwire.timeline.instants import MINUTE, Instant
 from wardwire.timeline.results import Decision
@@ -53,7 +53,7 @@ _SUPERSEDE = (
     .where(outbox.c.episode == bindparam("of"), (outbox.c.state + "").in_(("pending", *DEAD)), ~outbox.c.is_retraction)
     .values(is_superseded=True, retry_at=0)
 )
-_INSERT = insert(outbox)
+_INSERT = insert(outbox).inline().values({it: bindparam(it.name) for it in outbox.c if not it.primary_key})
 _CHANGE = update(outbox).where(outbox.c.id == bindparam("letter"))
 
 
@@ -88,10 +88,10 @@ def add(
     is_retraction: bool,
 ) -> None:
     """Whatever of its episode is still waiting is superseded, even if this one has nowhere to go."""
-    connection.execute(_SUPERSEDE, {"of": decision.episode})
+    query(connection, _SUPERSEDE, of=decision.episode)
     for destination, payload in payloads.items():
         terms = {"expires_at": expires_at, "is_retraction": is_retraction, "alias_id": alias_id}
-        connection.execute(_INSERT, _row(number, decision, destination, payload) | terms)
+        query(connection, _INSERT, **_row(number, decision, destination, payload) | terms)
 
 
 def note_answer(
@@ -101,7 +101,7 @@ def note_answer(
     state = "sent" if receipt.outcome == "accepted" else "unanswered"
     for number, decision, _ in (decisions.with_id(connection, it)[-1] for it in decision_ids):
         outcome = {"state": state, "attempts": 1, "detail": receipt.detail}
-        connection.execute(_INSERT, _row(number, decision, destination, payload) | outcome)
+        query(connection, _INSERT, **_row(number, decision, destination, payload) | outcome)
     count(connection, {("deliveries", f"{destination} {state}"): 1})
 
 
@@ -113,14 +113,14 @@ def cancel(connection: Connection, model: str) -> None:
 
 
 def record_of(connection: Connection, number: int) -> list[dict[str, object]]:
-    query = select(outbox.c.destination, outbox.c.state, outbox.c.attempts, outbox.c.detail)
-    return [row._asdict() for row in connection.execute(query.where(outbox.c.decision == number))]
+    tries = select(outbox.c.destination, outbox.c.state, outbox.c.attempts, outbox.c.detail)
+    return [row._asdict() for row in connection.execute(tries.where(outbox.c.decision == number))]
 
 
 def next_letter(connection: Connection, destination: str, wall: Instant) -> Letter | None:
     """The oldest that may be tried now. Within an episode or a patient, none overtakes another."""
-    row = connection.execute(_NEXT, {"to": destination, "soon": wall + 1, "far": wall + LONGEST_WAIT}).first()
-    return Letter(*row) if row else None
+    rows = query(connection, _NEXT, to=destination, soon=wall + 1, far=wall + LONGEST_WAIT)
+    return Letter(*rows[0]) if rows else None
 
 
 def follows_an_attempt(connection: Connection, letter: Letter) -> bool:

@@ -6,7 +6,7 @@ import msgspec
 from sqlalchemy import Connection, bindparam, func, or_, select
 
 from wardwire.engine.store import tables
-from wardwire.engine.store.database import ITEMS, AnyRow, insert_rows, select_in, upsert
+from wardwire.engine.store.statements import ITEMS, AnyRow, insert_rows, select_in, upsert
 from wardwire.timeline.facts import Alias
 from wardwire.timeline.identity import Identifier, Link, Register
 

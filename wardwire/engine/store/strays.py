@@ -6,26 +6,20 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection, select
 
 from wardwire.engine.store import tables
-from wardwire.engine.store.database import ITEMS, count, insert_rows, select_in
 from wardwire.engine.store.facts import Facts
+from wardwire.engine.store.statements import ITEMS, count, insert_rows, select_in
 from wardwire.timeline.facts import Fact
 
 _SAMPLE = 200
 _TOTALS = select(tables.tally.c.name, tables.tally.c.total).where(tables.tally.c.family == "stray")
+_SOME_TOTALS = _TOTALS.where(tables.tally.c.name.in_(ITEMS))
 
 
 def add(connection: Connection, facts: Facts, strays: Sequence[Fact]) -> None:
     if not strays:
         return
     numbers = [facts.ids[fact.term] for fact in strays]
-    totals = Counter(
-        {
-            int(name): total
-            for name, total in select_in(
-                connection, _TOTALS.where(tables.tally.c.name.in_(ITEMS)), map(str, set(numbers))
-            )
-        }
-    )
+    totals = Counter({int(name): total for name, total in select_in(connection, _SOME_TOTALS, map(str, set(numbers)))})
     rows = []
     for number, fact in zip(numbers, strays, strict=True):
         totals[number] += 1

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, select
 
-from wardwire.engine.store.database import upsert
 from wardwire.engine.store.patients import Patients
+from wardwire.engine.store.statements import upsert
 from wardwire.engine.store.tables import tube
 from wardwire.timeline.facts import Alias, Fact
 from wardwire.timeline.instants import DAY, Instant
