@@ -230,8 +230,12 @@ def test_the_elastic_net_finds_sagas_optimum_under_glmnets_lambda():
 
 
 def test_the_one_standard_error_rule():
-    losses = np.array([[0.9, 0.9, 0.9, 0.9], [0.7, 0.55, 0.5, 0.52]])[..., None] + [-0.1, 0.1]
+    # The second penalty is worse by 0.05 on average, and the folds disagree by more than that.
+    losses = np.array([[[0.9, 0.9]] * 4, [[0.7, 0.7], [0.45, 0.65], [0.5, 0.5], [0.52, 0.52]]])
     assert elastic_net.one_standard_error(losses) == (1, 1)
+    assert elastic_net.one_standard_error(losses + np.array([-0.3, 0.3])) == (1, 1)
+    losses[1, 1] = 0.55, 0.56
+    assert elastic_net.one_standard_error(losses) == (1, 2)
 
 
 def simulated(patients):

@@ -83,10 +83,14 @@ def _held_out(matrix: Any, labels: Floats, is_held_out: NDArray[np.bool_], alpha
 
 
 def one_standard_error(losses: Floats) -> tuple[int, int]:
-    """Of [alpha, penalty, fold], penalties falling: the best alpha, and its largest penalty that is about as good."""
+    """Of [alpha, penalty, fold], penalties falling: the best alpha, and its largest penalty that is about as good.
+
+    The error is that of each fold's difference from the best. glmnet takes that of the loss itself, which mostly
+    measures how the folds' patients differ, and at the paper's size drops real odds ratios as large as 1.6.
+    """
     means = losses.mean(-1)
     alpha, best = divmod(int(means.argmin()), means.shape[1])
-    margin = losses[alpha, best].std(ddof=1) / np.sqrt(losses.shape[-1])
+    margin = (losses[alpha] - losses[alpha, best]).std(-1, ddof=1) / np.sqrt(losses.shape[-1])
     return alpha, int(np.argmax(means[alpha] <= means[alpha, best] + margin))
 
 

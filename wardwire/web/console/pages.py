@@ -20,6 +20,8 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_SPELLINGS = {it.lower(): it for it in "ALT AST BP BUN CRP FiO2 GCS I INR pCO2 pH pO2 PEEP PT PTT SpO2 T WBC".split()}
+_UNITS = {"Cel": "°C", "mm[Hg]": "mmHg", "{score}": "", "10*3/uL": "10³/µL", "[pH]": ""}
 
 
 def local(instant: Instant | str | None, zone: tzinfo, form: str = "%Y-%m-%d %H:%M") -> str:
@@ -32,6 +34,14 @@ def span(length: int) -> str:
         if length >= unit * (1 if unit == MINUTE else 2):
             return f"{length // unit:,} {name}"
     return "under 1 min"
+
+
+def words(name: str) -> str:
+    return " ".join(_SPELLINGS.get(word, word) for word in name.replace("_", " ").split(" "))
+
+
+def plain_unit(ucum: str | None) -> str:
+    return _UNITS.get(ucum or "", ucum or "")
 
 
 def patient_link(alias: Alias) -> str:
@@ -47,7 +57,8 @@ _pages.filters |= {
     "link": patient_link,
     "thousands": "{:,}".format,
     "percent": lambda fraction: "n/a" if fraction is None else f"{100 * fraction:.1f}%",
-    "words": lambda name: name.replace("_", " "),
+    "words": words,
+    "unit": plain_unit,
 }
 
 

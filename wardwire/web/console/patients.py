@@ -21,6 +21,7 @@ from wardwire.timeline.instants import DAY, NEVER, Instant, parse_iso
 from wardwire.timeline.results import Decision, Risk, Withdrawn, shown_probability
 from wardwire.web.console.charts import Chart, Point
 from wardwire.web.console.charts import chart as draw
+from wardwire.web.console.pages import plain_unit
 
 _MOST_ROWS = 200
 
@@ -29,7 +30,7 @@ def _risks(title: str, made: Sequence[Decision], since: Instant, until: Instant)
     """An amended result is drawn as replaced."""
     last = {it.id: it for it in made}
     points = [
-        Point(it.decided_at, 100 * chance, f"/results/{it.id}", last[it.id] is not it)
+        Point(it.decided_at, round(100 * chance, 1), f"/results/{it.id}", last[it.id] is not it)
         for it in made
         if (chance := shown_probability(it.result)) is not None
     ]
@@ -46,7 +47,11 @@ def ward(site: Site, models: Collection[str], chosen: str) -> dict[str, Any]:
             if not it[0].track and not isinstance(it[0].result, Withdrawn)
         ]
         totals = {name: sum(it.model == name for it, _ in standing) for name in names}
-        chosen = chosen if chosen in names else max(names, key=totals.__getitem__, default="")
+        chosen = (
+            chosen
+            if chosen in names
+            else max(names, key=lambda it: (not site.models[it].is_sensitive, totals[it]), default="")
+        )
         rows = sorted(
             (it for it in standing if it[0].model == chosen), key=lambda it: -getattr(it[0].result, "probability", 2)
         )
@@ -118,7 +123,10 @@ def chart(site: Site, models: Collection[str], name: str, as_of: str, days: int)
         "last": last,
         "risks": list(filter(None, risks)),
         "is_shadow": any(is_shadow for _, is_shadow in made),
-        "series": [draw(*key, series[key], first, last) for key in sorted(series, key=lambda key: order.index(key[0]))],
+        "series": [
+            draw(key[0], plain_unit(key[1]), series[key], first, last)
+            for key in sorted(series, key=lambda key: order.index(key[0]))
+        ],
         "results": [(it, is_shadow, narrative(it)) for it, is_shadow in made[::-1][:20]],
         "reasons": []
         if as_of

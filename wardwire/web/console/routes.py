@@ -55,6 +55,10 @@ def console_routes(site: Site, guard: Guard, bodies: Bodies) -> APIRouter:
         )
         return response
 
+    @router.get("/sign-in")
+    async def sign_in_again() -> Response:
+        return see_other("/")
+
     @router.post("/sign-out")
     async def sign_out(request: Request) -> Response:
         refuse_other_origins(request)
