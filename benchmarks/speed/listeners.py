@@ -18,9 +18,12 @@ from benchmarks.speed.senders import beside, caught_up, rates, resident_mb, send
 from benchmarks.speed.traffic import Traffic, surgical_ward
 from tests import postgresql
 from tests.processes import COMMAND, Server, Wire, serve, settled
+from wardwire.engine.clock import wall_time
 from wardwire.engine.site import Site
+from wardwire.engine.store import decisions
 from wardwire.simulator import hospital
 from wardwire.simulator.dialects import DIALECTS
+from wardwire.timeline.instants import HOUR, SECOND
 
 _MEDPLUM = Path(__file__).parents[2] / "tests/peers/fhir-server"
 _REPEATS = 3
@@ -99,18 +102,26 @@ def dilution() -> dict:
 
         note("idle", [order_one() for _ in range(300)])
         half = figures["half_rate"] = rates(site, [server.mllp_port], traffic.mixed(10_000), 16)[1] // 2
-        load = Traffic(seed=14).mixed(half * 90)
+        load = itertools.chain.from_iterable(map(Traffic(seed=14).mixed, itertools.repeat(20)))
         (file := site.folder / "ward.hl7").write_bytes(b"\n".join(surgical_ward(1000, traffic.now)))
         with beside(lambda: send([server.mllp_port], load, 16, half)) as loading:
             note("at_half_rate", [order_one() for _ in range(300)])
-            # The import puts 1,000 patients on the schedule, and so a ward round follows it.
             with subprocess.Popen(
                 [*COMMAND, "ingest", file, "--site", site.folder], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
             ) as importing:
                 note("during_an_import", [order_one() for _ in iter(importing.poll, 0)])
-            note("during_a_round", [order_one() for _ in range(300)])
-            figures["load_lasted"] = loading.is_alive()
+            # Every scheduled score, the 1,000 imported patients' among them, falls due at once.
+            with site.database.write() as connection:
+                decisions.retire_after(connection, traffic.now - HOUR, began := wall_time())
+            note("during_a_round", [order_one() for _ in iter(lambda: _next_due(site) > began, True)])
+            figures["round_seconds"] = round((wall_time() - began) / SECOND, 1)
+            assert loading.is_alive()
     return figures
+
+
+def _next_due(site: Site) -> int:
+    with site.database.read() as connection:
+        return decisions.earliest(connection, site.models)[2]
 
 
 def _timed(work, *arguments, **options) -> float:

@@ -53,7 +53,7 @@ class Traffic:
 
     def __init__(self, patients: int = 2000, seed: int = 13) -> None:
         self.patients, self._rng, self._numbers = patients, Random(seed), itertools.count(seed * 10**8)
-        self.now = wall_time()
+        self.now, self.lateness = wall_time(), 0
         concepts = shipped().concepts
         self._panels = [
             [(f"{concepts[name].loinc[0]}^{name}^LN", concepts[name].unit, usual) for name, usual in panel.items()]
@@ -70,17 +70,18 @@ class Traffic:
         )
         return ("\r".join([*lines, *segments]) + "\r").encode()
 
-    def admissions(self) -> list[bytes]:
+    def admission(self, patient: int) -> bytes:
         began = write_time(self.now - 9 * HOUR)
         operation = f"PR1|1||0DTF0ZZ^Right colectomy^I10P||{began}||180"
-        return [
-            self._message("ADT^A01", it, f"EVN|A01|{began}", *[operation] * (it % 20 in (1, 2)))
-            for it in range(self.patients)
-        ]
+        return self._message("ADT^A01", patient, f"EVN|A01|{began}", *[operation] * (patient % 20 in (1, 2)))
+
+    def admissions(self) -> list[bytes]:
+        return list(map(self.admission, range(self.patients)))
 
     def _obr(self, code: str) -> str:
         number = next(self._numbers)
-        return f"OBR|1|P{number}|F{number}|{code}|||{write_time(self.now - self._rng.randint(5, 90) * MINUTE)}"
+        drawn = self.now - self.lateness - self._rng.randint(5, 90) * MINUTE
+        return f"OBR|1|P{number}|F{number}|{code}|||{write_time(drawn)}"
 
     def result(self, patient: int | None = None) -> bytes:
         rng = self._rng

@@ -1,7 +1,7 @@
 """Stored decisions, and when each patient is next due."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import msgspec
 import safetensors.numpy
@@ -77,9 +77,13 @@ def _marked(connection: Connection, query: Select[int, bytes, bool]) -> list[tup
     return [(_DECISION.decode(body), is_shadow) for _, body, is_shadow in sorted(connection.execute(query))]
 
 
-def standing_at(connection: Connection, alias_ids: Sequence[int] | None, now: Instant) -> list[tuple[Decision, bool]]:
-    """The unexpired decisions of these patients, or of all."""
+def standing_at(
+    connection: Connection, alias_ids: Sequence[int] | None, now: Instant, models: Collection[str] = ()
+) -> list[tuple[Decision, bool]]:
+    """The unexpired decisions of these patients, or of all; by these models, or by all."""
     query = _MARKED.where(decision.c.expires_at > now, decision.c.is_current)
+    # Through an expression, so that SQLite goes by the time and not through all that a model ever decided.
+    query = query.where((decision.c.model + "").in_(models)) if models else query
     return _marked(connection, query if alias_ids is None else query.where(decision.c.alias_id.in_(alias_ids)))
 
 

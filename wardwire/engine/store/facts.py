@@ -26,6 +26,7 @@ _DOMAINS = {"encounter": "encounter", "appointment": "visit"}
 _fact = tables.fact.c
 _VERSIONS = select(_fact.alias_id, _fact.term_id, _fact.body).order_by(_fact.id)
 _ALL = _VERSIONS.where(_fact.alias_id.in_(_ALIASES))
+_BETWEEN = _ALL.where(_fact.observed_at.between(bindparam("since"), bindparam("until")) | (_fact.observed_at == NEVER))
 _BY_KEY = _VERSIONS.where(_fact.key.in_(ITEMS))
 _HOLDERS = select(_fact.key, _fact.alias_id).where(_fact.key.in_(ITEMS)).distinct()
 _NEWER_TERMS = select(tables.term.c.id, tables.term.c.body).where(tables.term.c.id > bindparam("after"))
@@ -141,10 +142,18 @@ class Facts:
             versions[owner[row[0]]].append(fact)
         return (History(alias, patients.register, facts, mapper) for alias, facts in versions.items())
 
-    def since(self, connection: Connection, patients: Patients, alias: Alias, mapper: Mapper, time: Instant) -> History:
+    def since(
+        self,
+        connection: Connection,
+        patients: Patients,
+        alias: Alias,
+        mapper: Mapper,
+        time: Instant,
+        until: Instant = NEVER,
+    ) -> History:
         """The patient, and all that has happened to them since a time."""
         self.refresh(connection)
-        rows = connection.execute(_ALL.where(_fact.observed_at >= time), {"aliases": patients.relative_ids(alias)})
+        rows = query(connection, _BETWEEN, aliases=patients.relative_ids(alias), since=time, until=until)
         return History(alias, patients.register, self._decode(rows, patients), mapper)
 
     def _select(self, mapper: Mapper, inputs: Inputs) -> _Selection:

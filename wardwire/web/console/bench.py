@@ -24,7 +24,9 @@ def bench(site: Site) -> dict[str, Any]:
         latest = sorted(latest, key=lambda it: -it[0].decided_at)[:_MOST_INSTRUCTIONS]
         patients.load(it.alias for it, _ in latest)
         for made, is_shadow in (it for it in latest if not it[0].track):
-            later = facts.since(connection, patients, made.alias, mapper, made.due_at - DAY).timeline()
+            later = facts.since(
+                connection, patients, made.alias, mapper, made.due_at - DAY, made.due_at + 3 * DAY
+            ).timeline()
             results = results_of(
                 made.anchor, (it for it in later.of_kind("observation") if it.candidate == made.anchor.candidate)
             )

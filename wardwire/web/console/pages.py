@@ -37,7 +37,7 @@ def span(length: int) -> str:
 
 
 def words(name: str) -> str:
-    return " ".join(_SPELLINGS.get(word, word) for word in name.replace("_", " ").split(" "))
+    return " ".join(_SPELLINGS.get(word.lower(), word) for word in name.replace("_", " ").split(" "))
 
 
 def plain_unit(ucum: str | None) -> str:

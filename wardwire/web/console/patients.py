@@ -43,7 +43,7 @@ def ward(site: Site, models: Collection[str], chosen: str) -> dict[str, Any]:
         now, modes, patients = site.now(connection), latest_changes(connection), site.patients(connection)
         standing = [
             it
-            for it in decisions.standing_at(connection, None, now)
+            for it in decisions.standing_at(connection, None, now, names)
             if not it[0].track and not isinstance(it[0].result, Withdrawn)
         ]
         totals = {name: sum(it.model == name for it, _ in standing) for name in names}
