@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # The demo has an environment of its own, to show that serving needs no torch.
 demo: .venv-demo/installed
-	.venv-demo/bin/wardwire demo
+	.venv-demo/bin/wardwire demo $(ARGS)
 
 test: .venv/installed .venv-sekmet/installed $(if $(shell command -v npm),$(PEER)/node_modules/installed)
 	.venv/bin/pytest -n 2 $(ARGS)

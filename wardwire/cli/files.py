@@ -83,6 +83,7 @@ def score(
     from wardwire.engine.importing import ingest
     from wardwire.engine.roster import Roster
     from wardwire.engine.site import Site
+    from wardwire.engine.status import status
     from wardwire.timeline.results import NotScored
 
     config, maps, deployments = Config(), None, None
@@ -113,6 +114,7 @@ def score(
                         lines.append(
                             (decision.decided_at, msgspec.json.encode(write_resource(decision, scratch.letterhead)))
                         )
+        unmapped = status(scratch)["unmapped_codes"]
     lines.sort(key=lambda line: line[0])
     sys.stdout.buffer.writelines(line + b"\n" for _, line in lines)
     sys.stdout.flush()
@@ -121,6 +123,8 @@ def score(
         "\n".join(f"{name} ({total:,})" for name, total in sorted(outcomes.items()))
         or "no patient is in a model's cohort"
     )
+    if unmapped:
+        say(f"{unmapped:,} codes reach no concept, so no model saw them. To map them: `wardwire maps unmapped --help`")
     raise typer.Exit(REFUSED if summary.refused else 0)
 
 

@@ -72,6 +72,8 @@ def unmapped(
         rows.append([cells.get(column) for column in _WORKLIST])
     _write(out, _WORKLIST, rows)
     say(f"{len(rows):,} codes, {sum(bool(row[_WORKLIST.index('suggestion')]) for row in rows):,} with a suggestion")
+    if rows:
+        say("none counts until you put x under `approve` or write a concept, and run `wardwire maps apply`")
     if unknown:
         say(f"and {len(unknown):,} unknown categories; see --categories")
 
