@@ -7,6 +7,8 @@ made again byte for byte, under the same id; those are counted as `repeated`.
 
 import argparse
 import json
+import re
+import sys
 import tempfile
 import threading
 import time
@@ -27,6 +29,11 @@ from wardwire.simulator import hospital, receivers
 from wardwire.simulator.dialects import DIALECTS
 from wardwire.timeline.documents import fact_document
 from wardwire.timeline.results import Decision
+
+
+def gist(letter: bytes) -> str:
+    """Without its ids, which differ from site to site."""
+    return re.sub(r"\b[0-9a-f]{20,32}\b", "ID", letter.decode())
 
 
 class Node:
@@ -75,7 +82,7 @@ def run(folder: Path, feed: list[bytes], patients: list[str], kills: int, databa
             "timelines": [
                 [fact_document(name, it) for it in read_history(site, name).timeline().facts] for name in patients
             ],
-            "results": len(set(delivered)),
+            "results": Counter(map(gist, set(delivered))),
             "repeated": len(delivered) - len(set(delivered)),
             "acked": acked,
         }
@@ -91,12 +98,12 @@ def trial(kills: dict[str, int], patients: int) -> dict:
         for number, (database, total) in enumerate(kills.items()):
             found = run(Path(scratch) / str(number), feed, names, total, database)
             for name, (one, other) in {"lost": (calm, found), "duplicated": (found, calm)}.items():
-                figures[name] += sum((one[it] - other[it]).total() for it in ("messages", "decisions")) + max(
-                    one["results"] - other["results"], 0
-                )
+                for kind in ("messages", "decisions", "results"):
+                    figures[name] += (surplus := one[kind] - other[kind]).total()
+                    sys.stderr.writelines(f"{name} among {kind}: {it}\n" for it in surplus)
             figures.update(
                 {"kills": total, "kills_postgresql" if database else "kills_sqlite": total}
-                | {it: found[it] for it in ("acked", "results", "repeated")}
+                | {"acked": found["acked"], "results": found["results"].total(), "repeated": found["repeated"]}
             )
             are_equal &= found["timelines"] == calm["timelines"] and calm["messages"] == Counter(feed)
     return dict(figures) | {"timelines_equal": are_equal}

@@ -85,7 +85,8 @@ def test_a_pages_settings_are_taken(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.stem)
 def test_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-        assert (target := page.parent / path if path else page).is_file()
+        target = page.parent / path if path else page
+        assert target.is_file()
         titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if heading else ()
         assert not heading or heading in [it.lower().replace(" ", "-") for it in titles], (path, heading)
 

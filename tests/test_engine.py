@@ -11,13 +11,17 @@ from sqlmodel import SQLModel
 from tests.builders import adt, merge, message, observation, obx, order, patient, pid, pulse, result, surgery, troponin
 from wardwire.adapters.outbound import Receipt
 from wardwire.engine import courier, filing, repairs
+from wardwire.engine.charts import read_history
 from wardwire.engine.config import parse_config
 from wardwire.engine.connections import SiteError
 from wardwire.engine.registry import check_suits
+from wardwire.engine.replay import Story
 from wardwire.engine.site import Site
 from wardwire.engine.store.database import SchemaError
 from wardwire.mappings.catalogue import shipped
 from wardwire.models.bundle import STARTERS, Bundle, BundleError
+from wardwire.timeline.identity import AsOf
+from wardwire.timeline.instants import parse_iso
 
 pytestmark = pytest.mark.both_databases
 
@@ -154,3 +158,17 @@ def test_every_fault_in_the_config_is_reported_by_its_place():
         'wardwire.toml: lis.address: "lis" is not HOST:PORT',
         "wardwire.toml: sources.LAB.encodng: is not a known setting",
     ]
+
+
+def test_a_replay_knows_a_diagnosis_from_the_end_of_its_stay_though_it_was_imported_first(ward):
+    """Public data is dated in the future, where the time of the import would be long before the stay."""
+    about = {"subject": {"reference": "Patient/p1"}}
+    coded = {"code": {"coding": [{"system": "http://hl7.org/fhir/sid/icd-10-cm", "code": "Z66"}]}}
+    period = {"start": "2150-01-01T00:00:00Z", "end": "2150-01-09T00:00:00Z"}
+    ward.ingest(
+        patient(), {"resourceType": "Condition", "id": "c", "encounter": {"reference": "Encounter/e"}} | about | coded
+    )
+    ward.ingest({"resourceType": "Encounter", "id": "e", "status": "finished", "period": period} | about)
+    history = Story(read_history(ward.site, "Patient/p1")).history
+    moments = (AsOf(parse_iso(f"2150-01-{day}T00:00:00Z", None).at) for day in ("05", "10"))
+    assert [len(history.timeline(it).of_kind("condition")) for it in moments] == [0, 1]

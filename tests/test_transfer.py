@@ -14,7 +14,7 @@ def test_each_scheme_of_transfer_runs_from_the_command_line(tmp_path):
     here = ("--site", tmp_path / "here", "--jobs", 1)
     trained = run("train", "ileus", "--with", tmp_path / "there", "--source-indicator", *here).stdout
     bundle = re.search(r"^bundle (\w+)", trained, re.M)[1]
-    assert bundle in run("backtest", "ileus", bundle, *here, status=1).stdout
+    assert bundle in run("backtest", "ileus", "--bundle", bundle, *here, status=1).stdout
     table = run("compare", "ileus", "--with", tmp_path / "there", *here).stdout
     schemes = ("Local", "Instance", "Brute force", "Parameter", "All sites, with a source indicator", "Lasso", "Random")
     assert [name for name in schemes if name not in table] == []

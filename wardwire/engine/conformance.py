@@ -25,7 +25,11 @@ def check_model(model: Model, bundle: Bundle, mapper: Mapper, histories: Iterabl
     for story in map(Story, histories):
         for verdict in replay(Deployment(model, bundle, "shadow"), mapper, story, b""):
             if not is_the_engines(verdict.decision.result):
-                broken.update(_check_decision(model, bundle, mapper, story.of(verdict.decision.alias), verdict))
+                broken.update(
+                    _check_decision(
+                        model, bundle, mapper, replace(story.history, alias=verdict.decision.alias), verdict
+                    )
+                )
                 scored += [verdict] if verdict.arrays and not isinstance(verdict.decision.result, NotScored) else []
     if not scored:
         return 0, sorted({*broken, "no decision was scored, so little could be checked"})

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace as with_fields
 
 from msgspec.structs import replace
 
@@ -13,11 +12,11 @@ from wardwire.engine.site import Site
 from wardwire.engine.store.facts import Facts
 from wardwire.engine.store.statements import chunks
 from wardwire.mappings.mapper import Mapper
-from wardwire.models.contract import Model
+from wardwire.models.contract import Inputs, Model
 from wardwire.timeline.facts import Alias, Fact
 from wardwire.timeline.history import History
 from wardwire.timeline.identity import AsOf, Link
-from wardwire.timeline.instants import NEVER, Instant
+from wardwire.timeline.instants import DAWN, NEVER, Instant
 from wardwire.timeline.results import Decision
 
 _PATIENTS_AT_ONCE = 50
@@ -41,9 +40,16 @@ class Story:
     """A history renumbered in the order that it became known, whatever order it was imported in."""
 
     def __init__(self, history: History) -> None:
+        # A fact that was imported ahead of its encounter has a stand-in time, until a fuller copy gives the real one.
+        dated = {(it.key, it.entry, it.part) for it in history.versions if "known_at_import" not in it.flags}
+        facts = [
+            it
+            for it in history.versions
+            if "known_at_import" not in it.flags or (it.key, it.entry, it.part) not in dated
+        ]
         links = history.register.links(history.alias)
-        known = {(fact.known_at, fact.seq) for fact in history.versions} | {(link.known_at, link.seq) for link in links}
-        known |= {(fact.opened_at, fact.seq) for fact in history.versions if fact.opened_at is not None}
+        known = {(fact.known_at, fact.seq) for fact in facts} | {(link.known_at, link.seq) for link in links}
+        known |= {(fact.opened_at, fact.seq) for fact in facts if fact.opened_at is not None}
         number = {moment: seq for seq, moment in enumerate(sorted(known), 1)}
         self.moments = [AsOf(time, seq) for (time, _), seq in number.items()]
         self.facts: defaultdict[int, list[Fact]] = defaultdict(list)
@@ -53,30 +59,55 @@ class Story:
             self.links[seq := number[link.known_at, link.seq]].append(link)
             register.add(replace(link, seq=seq))
         versions = []
-        for fact in history.versions:
+        for fact in facts:
             seqs = sorted({number[time, fact.seq] for time in (fact.opened_at, fact.known_at) if time is not None})
             versions.append(replace(fact, seq=seqs[0]))
             for seq in seqs:
                 self.facts[seq].append(versions[-1])
         self.history = History(history.alias, register, versions, history.mapping)
-        self._views: dict[Alias, History] = {}
 
-    def of(self, alias: Alias) -> History:
+
+class _Window:
+    """As in live scoring, results and doses from before a model's lookback are left out. So are those still to come.
+
+    Otherwise each decision would look through all of a long stay. The window moves in strides.
+    """
+
+    def __init__(self, history: History, inputs: Inputs, mapper: Mapper) -> None:
+        self._history, self._lookback, self._until = history, inputs.lookback, DAWN
+        self._views: dict[Alias, History] = {}
+        self._last_needed: defaultdict[str, Instant] = defaultdict(lambda: DAWN)  # by key
+        for fact in history.versions:
+            is_passing = (
+                fact.kind in ("observation", "medication") and not mapper.meaning(fact.term).names & inputs.lasting
+            )
+            at = fact.observed_at if is_passing and fact.observed_at is not None else NEVER
+            self._last_needed[fact.key] = max(at, self._last_needed[fact.key])
+
+    def of(self, alias: Alias, now: Instant) -> History:
+        if now > self._until or not self._views:
+            self._views, self._until, since = {}, now + self._lookback // 4, now - self._lookback
+            self._versions = [
+                it
+                for it in self._history.versions
+                if self._last_needed[it.key] >= since and min(it.known_at, it.opened_at or NEVER) <= self._until
+            ]
         if alias not in self._views:
-            self._views[alias] = with_fields(self.history, alias=alias)
+            self._views[alias] = History(alias, self._history.register, self._versions, self._history.mapping)
         return self._views[alias]
 
 
 def replay(deployment: Deployment, mapper: Mapper, story: Story, secret: bytes) -> list[Verdict]:
     """Every decision for one patient. The schedule runs on to the end of each episode, past the last message."""
     model, reviewer = deployment.model, Reviewer(deployment, secret, mapper.version)
+    window = _Window(story.history, model.inputs, mapper)
     standing: dict[str, Decision] = {}
     due: dict[Alias, Instant] = {}
     seen: set[str] = set()
     verdicts: list[Verdict] = []
 
     def visit(alias: Alias, as_of: AsOf, *, on_schedule: bool) -> None:
-        review = reviewer.review(story.of(alias), as_of, list(standing.values()), on_schedule=on_schedule)
+        review = reviewer.review(window.of(alias, as_of.time), as_of, list(standing.values()), on_schedule=on_schedule)
         verdicts.extend(review.verdicts)
         standing.update({verdict.decision.episode: verdict.decision for verdict in review.verdicts})
         due.pop(alias, None)

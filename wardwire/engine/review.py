@@ -45,13 +45,17 @@ def opens_episode(model: Model, fact: Fact, mapper: Mapper) -> bool:
 
 def concerns(model: Model, fact: Fact, mapper: Mapper, is_revision: bool, standing: Collection[Decision]) -> bool:
     """Whether a fact about a patient whom the model is following calls for a look before the next one is due."""
+    # Every message has a PID. Whether a repeat of it is filed depends on a restart, and no decision may.
+    if "restated" in fact.flags:
+        return False
     if is_revision or fact.kind in ("patient", "encounter") or fact.status in ("corrected", "withdrawn", "cancelled"):
         return True
     if not standing:
         return False
     names = mapper.meaning(fact.term).names
     awaits_input = model.settings.per_message or any(
-        it.diluted > 1 or (model.is_scheduled and isinstance(it.result, NotScored)) for it in standing
+        it.diluted > 1 or (model.is_scheduled and isinstance(it.result, NotScored) and it.result.awaits_input)
+        for it in standing
     )
     return bool(names & model.inputs.lasting) or (awaits_input and bool(names & model.inputs.recent))
 

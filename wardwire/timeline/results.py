@@ -63,6 +63,7 @@ class NotScored(Struct, frozen=True, tag="not_scored"):
     """The reason is a fixed phrase without values, so that it can be counted and is sent once."""
 
     reason: str
+    awaits_input: bool = True  # whether a further result or dose could change it
 
 
 class Withdrawn(Struct, frozen=True, tag="withdrawn"):

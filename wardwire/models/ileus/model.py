@@ -103,9 +103,9 @@ class PostoperativeIleus(Model):
     def features(self, timeline: Timeline, occasion: Occasion) -> Features | NotScored:
         surgery, zero = occasion.anchor, time_zero(occasion.anchor)
         if surgery.observed_at is None or "undated" in surgery.flags:
-            return NotScored("the surgery has no date")
+            return NotScored("the surgery has no date", awaits_input=False)
         if (age := timeline.age_at(zero)) is not None and age < 18:
-            return NotScored("the patient is under 18")
+            return NotScored("the patient is under 18", awaits_input=False)
         if occasion.due_at >= zero + STEP and timeline.latest((*features.MEASURES, *features.ASSESSMENTS)) <= zero:
             return NotScored("there are no observations after surgery")
         if not self._has_vitals(timeline):

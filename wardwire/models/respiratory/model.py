@@ -120,13 +120,13 @@ class RespiratorySupport(Model):
     def features(self, timeline: Timeline, occasion: Occasion) -> Features | NotScored:
         stay, now, hours = occasion.anchor, timeline.now, self.settings.max_hours_without_vitals
         if (age := timeline.age_at(arrival(stay))) is not None and age < 18:
-            return NotScored("the patient is under 18")
+            return NotScored("the patient is under 18", awaits_input=False)
         if cohort.ventilated_at(timeline, stay) is not None:
-            return NotScored("the patient was ventilated before hour 4 of the stay")
+            return NotScored("the patient was ventilated before hour 4 of the stay", awaits_input=False)
         if cohort.in_force(timeline, frozenset({cohort.DNR}), DAWN):
-            return NotScored("there is a do-not-resuscitate order")
+            return NotScored("there is a do-not-resuscitate order", awaits_input=False)
         if cohort.is_near_surgery(timeline, now):
-            return NotScored("it is within 24 hours of surgery")
+            return NotScored("it is within 24 hours of surgery", awaits_input=False)
         if now - min(timeline.latest(["heart_rate"]), timeline.latest(features.PRESSURES)) > hours * HOUR:
             return NotScored(f"there is no heart rate or no blood pressure from the last {hours:g} hours")
         if (
