@@ -329,3 +329,11 @@ def test_per_message_each_new_input_is_a_new_result_and_a_correction_amends_the_
     assert said(ward) == [stamp(4), stamp(5), stamp(6), stamp(8)]
     ids = [it["id"] for it in ward.assessments]
     assert (len(set(ids)), ids[1], ward.assessments[2]["status"]) == (3, ids[2], "amended")
+
+
+def test_a_restart_before_the_first_vitals_adds_no_decision(ward):
+    ward.feed(-12, booking(-12))
+    ward.restart()
+    ward.feed(-9, pulse(-9))
+    ward.wait_until(-8)
+    assert [it.due_at for it in ward.decisions()] == [at(-8)]
