@@ -26,6 +26,8 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "mimic-iv"
 
 
 def why_none(model: Model, history: History, stay: Fact) -> str:
+    if "transferred" in stay.flags:
+        return "No decision, because the export lists two units, and history knows the last only from the stay's end"
     if stay.ended_at - arrival(stay) < 4 * HOUR:
         return "No decision, because it was shorter than 4 hours"
     return f"No decision, because {model.exclusion(history.timeline(AsOf(arrival(stay) + 4 * HOUR)))}"

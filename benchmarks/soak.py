@@ -1,6 +1,6 @@
 """A million messages through one `wardwire serve`: its memory along the way, and the console's pages at two sizes.
 
-The ward has the same 2,000 patients throughout, so that each record grows too. The patient on the patient page is one
+The wards have the same 2,000 patients throughout, so that each record grows too. The patient on the patient page is one
 who came with the first 10,000 messages and got no more.
 """
 

@@ -53,6 +53,7 @@ class Traffic:
 
     def __init__(self, patients: int = 2000, seed: int = 13) -> None:
         self.patients, self._rng, self._numbers = patients, Random(seed), itertools.count(seed * 10**8)
+        self._mixed = itertools.count()
         self.now, self.lateness = wall_time(), 0
         concepts = shipped().concepts
         self._panels = [
@@ -106,7 +107,11 @@ class Traffic:
         """88% are results with 8 OBX, 8% ADT updates, 2% troponins and 2% troponin orders."""
         rng, feed = self._rng, []
         for roll in (rng.random() for _ in range(count)):
-            patient, cardiac = rng.randrange(self.patients), 5 + 20 * rng.randrange(self.patients // 20)
+            # A hundred cardiac patients at a time, who each have about three troponins and then go home.
+            patient, cardiac = (
+                rng.randrange(self.patients),
+                100_005 + 20 * (next(self._mixed) // 150 + rng.randrange(100)),
+            )
             if roll < 0.88:
                 feed.append(self.result())
             elif roll < 0.96:
