@@ -42,7 +42,8 @@ def test_an_interrupted_import_resumes(ward, monkeypatch):
         yield from itertools.islice(COLUMNS.items(EXTRACT / "labs.csv"), 3)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(importing, "_BATCH_ITEMS", 2)
+    monkeypatch.setattr(importing, "_FEWEST_ITEMS", 2)
+    monkeypatch.setattr(importing, "_MOST_ITEMS", 2)
     with pytest.raises(KeyboardInterrupt):
         importing.ingest(ward.site, interrupted(), "", print)
     summary = importing.ingest(ward.site, COLUMNS.items(EXTRACT / "labs.csv"), "", print)

@@ -66,6 +66,7 @@ def test_a_database_file_that_is_taken_away_takes_no_more_messages(tmp_path):
         assert "MSA|AA|" in wire.exchange(result(1, obx(1)))
         (folder / "wardwire.db").unlink()
         assert "MSA|AR|" in wire.exchange(result(2, obx(2)))
+        server.process.kill()  # it would wait for a backlog that it can no longer work off
 
 
 def test_postgresql_that_goes_down_is_refused_for_and_recovered_from(tmp_path, postgres):

@@ -111,7 +111,7 @@ def test_from_an_unmapped_code_to_a_changed_score(ward):
     rows = list(csv.DictReader(worklist.read_text("utf-8-sig").splitlines()))
     assert [(it["name"], it["suggestion"], it["models"], it["rows"]) for it in rows] == [
         ("Pulse", "heart_rate", "ileus respiratory", "2"),
-        ("Troponin I", "troponin_i", "dilution", "2"),
+        ("Troponin I", "troponin_i", "dilution respiratory", "2"),
         ("'=Zinc", "", "", "1"),
     ]
     assert "0 facts change" in maps("apply")
@@ -224,7 +224,7 @@ def test_centricity_over_hl7_in_si_units_and_epic_over_fhir_in_us_units_are_the_
                     it["prediction"][0]["probabilityDecimal"] if "prediction" in it else it["orderDetail"][0]["text"]
                 )
                 for it in json_lines(run("score", feed, "--site", site))
-                if it["status"] != "cancelled"
+                if "prediction" in it or "orderDetail" in it
             }
         )
     # The simulator converts with four-digit published factors, and the mapper with molar masses.
