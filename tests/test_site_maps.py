@@ -134,7 +134,9 @@ def test_from_an_unmapped_code_to_a_changed_score(ward):
     with ward.site.database.read() as connection:
         assert ward.site.mapper(connection, version).tables.site.codes == ()
     (covered,) = (
-        it for it in json_lines(run("maps", "coverage", "--json", "--site", ward.folder)) if it["input"] == "heart_rate"
+        it
+        for it in json_lines(run("maps", "coverage", "--model", "ileus", "--json", "--site", ward.folder))
+        if it["input"] == "heart_rate"
     )
     assert [(it["code"], it["rows"]) for it in covered["sources"]] == [("P", 2), ("8867-4", 1)]
 

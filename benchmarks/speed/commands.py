@@ -56,7 +56,7 @@ def convert() -> dict:
 
 
 def others() -> dict:
-    """Seconds, by the number of cardiac and of surgical patients."""
+    """Seconds, by the number of simulated patients."""
     figures = {"help": seconds(*COMMAND, "--help")}
     for patients in (100, 1000):
         with tempfile.TemporaryDirectory() as scratch:

@@ -64,10 +64,13 @@ class PostoperativeIleus(Model):
         step = (timeline.now - time_zero(surgery)) // STEP
         if not _first_step(surgery) <= step <= STEPS_AFTER or cohort.is_discharged(timeline, surgery):
             return []
-        # Until then, a patient with no vital signs is at home.
-        if step < 1 and not self._has_vitals(timeline):
+        due_at, vitals = time_zero(surgery) + step * STEP, map(timeline.series, features.VITALS)
+        # Until then, a patient with no vital signs is at home. The first ones wait for a step, whatever else comes.
+        if step < 1 and not (
+            self._has_vitals(timeline) and any(it.known_at <= due_at for some in vitals for it in some)
+        ):
             return []
-        return [Occasion(surgery, due_at := time_zero(surgery) + step * STEP, due_at + STEP)]
+        return [Occasion(surgery, due_at, due_at + STEP)]
 
     def _has_vitals(self, timeline: Timeline) -> bool:
         return timeline.now - timeline.latest(features.VITALS) <= self.settings.max_hours_without_vitals * HOUR
