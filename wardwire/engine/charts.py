@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from wardwire.engine.site import Site
 from wardwire.engine.store.facts import Facts
+from wardwire.engine.store.journal import mentions
 from wardwire.engine.store.patients import Patients
-from wardwire.engine.store.statements import ITEMS, select_in
-from wardwire.engine.store.tables import mention
 from wardwire.timeline.facts import Alias
 from wardwire.timeline.history import History
 
@@ -34,10 +33,7 @@ def read_history(site: Site, name: str) -> History:
 
 def patients_of(site: Site, connection: Connection, seqs: Iterable[int]) -> defaultdict[int, list[Alias]]:
     """Whom each journal entry is about, by the names that they are shown under."""
-    rows, patients = (
-        select_in(connection, select(mention).where(mention.c.seq.in_(ITEMS)), seqs),
-        site.patients(connection),
-    )
+    rows, patients = mentions(connection, seqs), site.patients(connection)
     patients.load_ids(row.alias_id for row in rows)
     found: defaultdict[int, list[Alias]] = defaultdict(list)
     for seq, name in dict.fromkeys(

@@ -16,6 +16,7 @@ from wardwire.adapters.hl7v2.mllp import MllpClient
 from wardwire.adapters.hl7v2.writer import LisDialect
 from wardwire.adapters.sources import DEFAULT_SOURCE
 from wardwire.settings import Section
+from wardwire.timeline.results import Decision
 
 
 class SiteError(Exception):
@@ -73,6 +74,11 @@ def read_secret(reference: str, folder: Path) -> str:
 Address = Annotated[str, AfterValidator(_address)]
 Url = Annotated[str, AfterValidator(check_url)]
 Secret = Annotated[str, AfterValidator(_names_a_secret)]
+
+
+def is_taken(models: frozenset[str] | None, decision: Decision) -> bool:
+    """Whether a receiver with this `models` setting gets a result. A sensitive one goes only where it is named."""
+    return not decision.is_sensitive if models is None else decision.model in models
 
 
 class Tls(Section):
@@ -169,9 +175,6 @@ class Destination(Remote):
         if bool(self.url) == bool(self.address):
             raise ValueError("give either url, for FHIR, or address, for HL7")
         return self
-
-    def takes(self, model: str, *, is_sensitive: bool) -> bool:
-        return not is_sensitive if self.models is None else model in self.models
 
 
 class LisDestination(LisDialect):

@@ -90,7 +90,7 @@ class _Window:
             self._versions = [
                 it
                 for it in self._history.versions
-                if self._last_needed[it.key] >= since and min(it.known_at, it.opened_at or NEVER) <= self._until
+                if self._last_needed[it.key] >= since and it.first_known_at <= self._until
             ]
         if alias not in self._views:
             self._views[alias] = History(alias, self._history.register, self._versions, self._history.mapping)

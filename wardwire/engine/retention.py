@@ -13,9 +13,9 @@ from wardwire.engine.charts import find_patient
 from wardwire.engine.clock import wall_time
 from wardwire.engine.site import Site
 from wardwire.engine.store import audit, tables
-from wardwire.engine.store.journal import filed_through
+from wardwire.engine.store.journal import filed_through, mentions
 from wardwire.engine.store.outbox import DEAD
-from wardwire.engine.store.statements import ITEMS, chunks, put_setting, select_in
+from wardwire.engine.store.statements import chunks, put_setting
 from wardwire.engine.store.tables import decision, finding, journal, mention, outbox
 from wardwire.timeline.instants import DAY, Instant
 
@@ -79,10 +79,7 @@ def purge(site: Site, name: str) -> int:
         alias = find_patient(patients, name)
         ids, relatives, link = patients.relative_ids(alias), patients.register.relatives(alias), tables.link.c
         seqs = set(connection.scalars(select(mention.c.seq).where(mention.c.alias_id.in_(ids))))
-        if any(
-            row.alias_id not in ids
-            for row in select_in(connection, select(mention).where(mention.c.seq.in_(ITEMS)), seqs)
-        ):
+        if any(row.alias_id not in ids for row in mentions(connection, seqs)):
             put_setting(connection, INCOMPLETE, "yes")
         # What was refused, or is not yet filed, has no patient. It is known by having one of their identifiers in it.
         unfiled = journal.c.seq.in_(select(finding.c.seq)) | journal.c.seq.in_(select(tables.backlog.c.seq))

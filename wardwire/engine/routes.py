@@ -10,7 +10,7 @@ from wardwire.adapters.fhir.writer import write_observation, write_resource
 from wardwire.adapters.hl7v2.flowsheet import write_result
 from wardwire.adapters.outbound import Transport
 from wardwire.engine import instructions
-from wardwire.engine.connections import Destination, mllp_client
+from wardwire.engine.connections import Destination, is_taken, mllp_client
 from wardwire.engine.site import Site
 from wardwire.timeline.results import Decision
 
@@ -26,7 +26,7 @@ def letters(site: Site, decision: Decision, destinations: Collection[str]) -> di
     return {
         name: written(site, decision, route)
         for name, route in routes.items()
-        if name in destinations and route.takes(decision.model, is_sensitive=decision.is_sensitive)
+        if name in destinations and is_taken(route.models, decision)
     }
 
 

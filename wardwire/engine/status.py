@@ -14,6 +14,7 @@ from wardwire.timeline.facts import Term
 from wardwire.timeline.instants import DAWN, SECOND, iso
 
 _FAMILIES = ("received", "facts", "set_aside", "skipped", "notes", "decisions", "deliveries")
+_TERMS = select(term.c.body).where(term.c.id.in_(ITEMS))
 
 
 def status(site: Site) -> dict[str, Any]:
@@ -52,10 +53,7 @@ def status(site: Site) -> dict[str, Any]:
 
 
 def _unmapped_codes(site: Site, connection: Connection, numbers: list[int]) -> int:
-    mapper, bodies = (
-        site.mapper(connection),
-        select_in(connection, select(term.c.body).where(term.c.id.in_(ITEMS)), numbers),
-    )
+    mapper, bodies = site.mapper(connection), select_in(connection, _TERMS, numbers)
     terms = (msgspec.json.decode(body, type=Term) for (body,) in bodies)
     return len(
         {

@@ -32,7 +32,7 @@ def round_trips(client: FhirClient, route: Destination, models: Mapping[str, Mod
     made = [f"Patient/{it}" for it in client.patients_with(_SYSTEM, alias.value)]
     try:
         for model in models.values():
-            is_order = any(kind == "order" for kind, _ in model.triggers)
+            is_order = model.answers_orders
             results: tuple[Result, ...] = (
                 (Dilution(5, 0.5, _TEXT),)
                 if is_order

@@ -54,11 +54,15 @@ class Worker:
         self._claim, self._term = site.database.claim("worker"), (0, "")
         self._latest = NEVER  # the time at the last step; at the first, the clock may have gone back while we were down
         with site.database.write() as connection:
-            clock.reach(int(get_setting(connection, "feed_time") or DAWN))
+            self._catch_up(connection)
             if not clock.follows_feed:
                 put_setting(connection, "feed_time", "")
             self._feeds = Feeds(connection, clock)
-            self.done_through = journal.filed_through(connection)
+
+    def _catch_up(self, connection: Connection) -> None:
+        """With what an earlier run, or another node, has filed."""
+        self._clock.reach(int(get_setting(connection, "feed_time") or DAWN))
+        self.done_through = journal.filed_through(connection)
 
     def hand_over(self, arrivals: Sequence[Arrival]) -> None:
         """Save a second reading of entries that have just been journaled."""
@@ -86,8 +90,7 @@ class Worker:
         now = self._clock.now()
         if not self._claim.is_held():
             with self._site.database.read() as connection:
-                self._clock.reach(int(get_setting(connection, "feed_time") or DAWN))
-                self.done_through = journal.filed_through(connection)
+                self._catch_up(connection)
             self._readings.clear()
             return False
         if now < self._latest - _CLOCK_JUMP and not self._clock.follows_feed:
@@ -101,8 +104,8 @@ class Worker:
                     Filer(self._site.config.limits.future_minutes),
                     Feeds(connection, self._clock),
                 )
-                self._clock.reach(int(get_setting(connection, "feed_time") or DAWN))
-                self.done_through, now = journal.filed_through(connection), self._clock.now()
+                self._catch_up(connection)
+                now = self._clock.now()
             entries = journal.waiting(connection, 1 if self._suspects else _MOST_ENTRIES)
             self._follow_roster(connection)
             seq = journal.last_seq(connection)

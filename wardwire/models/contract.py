@@ -166,6 +166,11 @@ class Model(ABC):
         self.settings: Any = self.settings_type.model_validate(settings or {})
         self.written_settings: dict[str, Any] = self.settings.model_dump(mode="json", exclude_unset=True)
 
+    @property
+    def answers_orders(self) -> bool:
+        """Whether its results are instructions to the lab, and not risks for a chart."""
+        return any(kind == "order" for kind, _ in self.triggers)
+
     def opens(self, fact: Fact) -> bool:
         """For a trigger with an empty name, which is any encounter or appointment: whether this one counts."""
         return True

@@ -110,13 +110,18 @@ class Fact(Struct, omit_defaults=True, gc=False):
         """Whether its key names it across all patients, so that a later version can move it to another chart."""
         return self.key.startswith(RESOURCE_KEY)
 
+    @property
+    def first_known_at(self) -> Instant:
+        """From when it was known at all, even if only as under way."""
+        return self.known_at if self.opened_at is None else self.opened_at
+
     def unfinished(self) -> "Fact":
         """What was known of a stay, an operation or a life before it ended. Backfill must not leak the ending."""
         hidden = ("disposition", "location", "moved_at") if "transferred" in self.flags else ("disposition",)
         return replace(
             self,
             status={"patient": "", "condition": "active", "order": "active"}.get(self.kind, "in-progress"),
-            known_at=self.known_at if self.opened_at is None else self.opened_at,
+            known_at=self.first_known_at,
             ended_at=None,
             value=None,
             details={name: detail for name, detail in self.details.items() if name not in hidden},

@@ -187,7 +187,7 @@ class History:
         facts: Iterable[Fact] = (
             fact if fact.known_at <= time else fact.unfinished()
             for fact in versions
-            if fact.seq <= seq and (fact.known_at if fact.opened_at is None else fact.opened_at) <= time
+            if fact.seq <= seq and fact.first_known_at <= time
         )
         for move in self.register.links(self.alias, as_of):
             if move.kind == "move":

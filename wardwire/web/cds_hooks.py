@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from wardwire.adapters.fhir import reader
 from wardwire.adapters.outbound import headline, narrative
-from wardwire.engine.connections import SiteError
+from wardwire.engine.connections import SiteError, is_taken
 from wardwire.engine.roster import latest_changes
 from wardwire.engine.service import Service
 from wardwire.engine.site import Site
@@ -86,14 +86,11 @@ def cds_routes(service: Service, guard: Guard, bodies: Bodies) -> APIRouter:
         if call.hook != "patient-view":
             raise HTTPException(400, "this service is for the hook patient-view")
         current = await run_in_threadpool(_current, site, call, service.clock.now())
-        is_named = {
-            it.model: not it.is_sensitive if settings.models is None else it.model in settings.models for it in current
-        }
         return {
             "cards": [
                 _card(it, site.is_test)
                 for it in current
-                if is_named[it.model] and (sees_distress or not it.is_sensitive)
+                if is_taken(settings.models, it) and (sees_distress or not it.is_sensitive)
             ]
         }
 

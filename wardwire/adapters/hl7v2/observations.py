@@ -35,7 +35,7 @@ class Results:
     """Reads the results of one order. What they share is worked out once."""
 
     def __init__(self, section: Section, order: Order) -> None:
-        self._section, self._order = section, order
+        self._order = order
         envelope, obr = section.envelope, order.obr
         self._source, self._specimen = envelope.reading.source, order.specimen_type
         self._analyzer = envelope.sources.analyzers.get(self._source.partition("@")[0])

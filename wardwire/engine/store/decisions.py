@@ -30,6 +30,17 @@ _INSERT = (
 )
 _MARKED = select(decision.c.number, decision.c.body, decision.c.is_shadow)
 _WHOLE = select(decision.c.number, decision.c.body, decision.c.features)
+_NEWEST_FIRST = (
+    select(decision.c.body)
+    .where(decision.c.alias_id.in_(ITEMS), decision.c.model == bindparam("model"))
+    .order_by(decision.c.number.desc())
+)
+_LETTERS = (
+    select(decision.c.body, outbox.c.payload)
+    .join(outbox, outbox.c.decision == decision.c.number)
+    .where(outbox.c.id.in_(ITEMS))
+    .order_by(outbox.c.id)
+)
 _SCHEDULED = select(due).where(due.c.alias_id.in_(ITEMS))
 _EARLIEST = select(due).where(due.c.model.in_(ITEMS)).order_by(due.c.due_at).limit(1)
 _UNSCHEDULE = delete(due).where(due.c.alias_id == bindparam("of"), due.c.model == bindparam("name"))
@@ -127,18 +138,12 @@ def between(
 
 def first_told(connection: Connection, alias_ids: Iterable[int], model: str) -> dict[str, int]:
     """For each order's key, the factor that the lab was first told to run it at."""
-    query = (
-        select(decision.c.body)
-        .where(decision.c.alias_id.in_(ITEMS), decision.c.model == model)
-        .order_by(decision.c.number.desc())
-    )
-    made = (_DECISION.decode(body) for (body,) in select_in(connection, query, alias_ids))
+    made = (_DECISION.decode(body) for (body,) in select_in(connection, _NEWEST_FIRST, alias_ids, model=model))
     return {it.anchor.key: it.diluted for it in made if it.is_told}
 
 
 def of_letters(connection: Connection, letters: Iterable[int]) -> list[tuple[Decision, bytes]]:
-    query = select(decision.c.body, outbox.c.payload).join(outbox, outbox.c.decision == decision.c.number)
-    rows = select_in(connection, query.where(outbox.c.id.in_(ITEMS)).order_by(outbox.c.id), letters)
+    rows = select_in(connection, _LETTERS, letters)
     return [(_DECISION.decode(body), payload) for body, payload in rows]
 
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, bindparam, delete, func, select, update
 
 from wardwire.adapters.files import Format
 from wardwire.engine.store.statements import ITEMS, AnyRow, count, insert_rows, query, scalar, select_in
-from wardwire.engine.store.tables import backlog, finding, journal
+from wardwire.engine.store.tables import backlog, finding, journal, mention
 from wardwire.timeline.instants import Instant
 from wardwire.timeline.reading import Problem
 
@@ -57,6 +57,9 @@ _FIRST_USE = (
     .group_by(journal.c.control_id)
 )
 _FIRST_WAITING = select(func.min(backlog.c.seq))
+_FINDINGS = select(finding.c.seq, finding.c.body).where(finding.c.is_held == bindparam("held")).order_by(finding.c.id)
+_SOME_FINDINGS = _FINDINGS.where(finding.c.seq.in_(ITEMS))
+_MENTIONS = select(mention).where(mention.c.seq.in_(ITEMS))
 _DONE = delete(backlog).where(backlog.c.seq <= bindparam("last"))
 
 
@@ -117,6 +120,11 @@ def _entries(rows: Iterable[AnyRow]) -> list[Entry]:
     return [Entry(at, bool(live), bool(refused), bool(damaged), *rest) for at, live, refused, damaged, *rest in rows]
 
 
+def mentions(connection: Connection, seqs: Iterable[int]) -> list[AnyRow]:
+    """Whom these entries are about: each row has an `alias_id` and a `seq`."""
+    return select_in(connection, _MENTIONS, seqs)
+
+
 def reused_control_ids(connection: Connection, entries: Sequence[Entry]) -> dict[int, int]:
     """For each entry whose sender used its MSH-10 before, on other content: the entry that had it first."""
     entries = [entry for entry in entries if entry.control_id and entry.repeats is None]
@@ -136,11 +144,10 @@ def add_findings(connection: Connection, findings: Iterable[tuple[int, Problem]]
 
 
 def findings(connection: Connection, *, is_held: bool, seqs: Sequence[int] | None = None) -> dict[int, list[Problem]]:
-    wanted = select(finding.c.seq, finding.c.body).where(finding.c.is_held == is_held).order_by(finding.c.id)
     rows = (
-        connection.execute(wanted)
+        query(connection, _FINDINGS, held=is_held)
         if seqs is None
-        else select_in(connection, wanted.where(finding.c.seq.in_(ITEMS)), seqs)
+        else select_in(connection, _SOME_FINDINGS, seqs, held=is_held)
     )
     found: dict[int, list[Problem]] = {}
     for seq, body in rows:

@@ -54,7 +54,7 @@ def day_of(instant: Instant, zone: tzinfo) -> int:
 
 
 def first_known(fact: Fact) -> Moment:
-    return fact.known_at if fact.opened_at is None else fact.opened_at, fact.seq
+    return fact.first_known_at, fact.seq
 
 
 def _word(text: str | None) -> str:

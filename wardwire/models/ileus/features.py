@@ -95,7 +95,7 @@ def sample(timeline: Timeline, operation: Sequence[Fact], time_zero: Instant) ->
 
     # Training takes a loss at each step, so these two count from when they were posted, and not from their dates.
     for fact in diagnoses:
-        posted = max(step_of(fact.known_at if fact.opened_at is None else fact.opened_at), first)
+        posted = max(step_of(fact.first_known_at), first)
         values[posted:, [COLUMN[group] for group in fact.groups & _DIAGNOSES]] = 1
     for part in operation:
         began, ended = part.observed_at, part.ended_at

@@ -13,11 +13,7 @@ _MOST_INSTRUCTIONS = 40
 
 
 def bench(site: Site) -> dict[str, Any]:
-    names, facts, rows = (
-        [name for name, it in site.models.items() if any(kind == "order" for kind, _ in it.triggers)],
-        Facts(),
-        [],
-    )
+    names, facts, rows = [name for name, it in site.models.items() if it.answers_orders], Facts(), []
     with site.database.read() as connection:
         now, patients, mapper = site.now(connection), site.patients(connection), site.mapper(connection)
         latest = [it for name in names for it in decisions.last_alerts(connection, name, _MOST_INSTRUCTIONS)]

@@ -15,7 +15,7 @@ from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, tables
 from wardwire.engine.store.facts import Facts
 from wardwire.models.wording import ccs_names
-from wardwire.timeline.facts import Fact
+from wardwire.timeline.facts import VOID, Fact
 from wardwire.timeline.identity import AsOf
 from wardwire.timeline.instants import DAY, NEVER, Instant, parse_iso
 from wardwire.timeline.results import Decision, Risk, Withdrawn, shown_probability
@@ -38,7 +38,7 @@ def _risks(title: str, made: Sequence[Decision], since: Instant, until: Instant)
 
 
 def ward(site: Site, models: Collection[str], chosen: str) -> dict[str, Any]:
-    names = [name for name in models if all(kind != "order" for kind, _ in site.models[name].triggers)]
+    names = [name for name in models if not site.models[name].answers_orders]
     with site.database.read() as connection:
         now, modes, patients = site.now(connection), latest_changes(connection), site.patients(connection)
         standing = [
@@ -96,12 +96,7 @@ def chart(site: Site, models: Collection[str], name: str, as_of: str, days: int)
     versions = (
         it for version in history.known(AsOf(known_by)) if version.kind == "observation" for it in mapper(version)
     )
-    replaced = [
-        it
-        for it in versions
-        if (it.key, it.part, it.value, it.text) not in current
-        and it.status not in ("withdrawn", "cancelled", "pending", "confirmed")
-    ]
+    replaced = [it for it in versions if (it.key, it.part, it.value, it.text) not in current and it.status not in VOID]
     series: defaultdict[tuple[str, str], list[Point]] = defaultdict(list)
     for facts, is_replaced in ((timeline.facts, False), (replaced, True)):
         for it in facts:
