@@ -131,10 +131,13 @@ class Input:
     """The files named on the command line. It can be gone through more than once."""
 
     def __init__(self, paths: list[Path], columns: Path | None = None) -> None:
-        from wardwire.adapters.extracts import ColumnMap
         from wardwire.adapters.files import find_files
 
-        self._column_map = ColumnMap.read(columns) if columns else None
+        self._column_map = None
+        if columns:
+            from wardwire.adapters.extracts import ColumnMap
+
+            self._column_map = ColumnMap.read(columns)
         files, passed_over = find_files(paths)
         self._tables = [
             path for path in (*files, *passed_over) if self._column_map and self._column_map.tables_in(path)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Connection
 
 from wardwire.engine.clock import Clock
-from wardwire.engine.faults import describe, is_outage
+from wardwire.engine.faults import describe
 from wardwire.engine.feeds import Feeds
 from wardwire.engine.filing import Filer
 from wardwire.engine.intake import Arrival, Intake
@@ -14,10 +14,10 @@ from wardwire.engine.roster import HUNG, Roster, last_change, latest_changes
 from wardwire.engine.scoring import Scoring
 from wardwire.engine.site import Site
 from wardwire.engine.store import decisions, journal
+from wardwire.engine.store.database import is_outage
 from wardwire.engine.store.journal import Entry
 from wardwire.engine.store.statements import get_setting, put_setting
 from wardwire.engine.watchdog import Hung, Watchdog
-from wardwire.mappings import units
 from wardwire.models.bundle import BundleError
 from wardwire.timeline.instants import DAWN, MINUTE, NEVER
 from wardwire.timeline.reading import Problem
@@ -78,7 +78,6 @@ class Worker:
         """Load what takes a second to load, so that the first order does not wait for it."""
         for bundle in filter(None, (deployment.bundle for deployment in self.deployments)):
             bundle.load_networks()
-        units.load_library()
 
     def drain(self) -> None:
         while self.step():

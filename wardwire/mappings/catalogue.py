@@ -4,6 +4,7 @@ import csv
 import hashlib
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from functools import cache, cached_property
 from importlib.resources import files
 from typing import Literal
@@ -118,6 +119,12 @@ def fold(text: str) -> str:
 
 def _rows(name: str) -> Iterator[dict[str, str]]:
     return csv.DictReader((files(__package__) / "data" / name).read_text("utf-8").splitlines())
+
+
+@cache
+def unit_sizes() -> dict[str, tuple[str, Fraction]]:
+    """What each simple unit measures, and its size. Stored catalogues name these units, so none may be dropped."""
+    return {row["ucum"]: (row["measures"], Fraction(row["size"])) for row in _rows("units.csv") if row["size"]}
 
 
 @cache

@@ -1,16 +1,16 @@
 """From a unit as a sender writes it to a concept's own unit.
 
 Only spellings in our table are read. Left to itself, UCUM takes "K/uL" for kelvin and "G/L" for gauss.
+The table also gives each unit's size, since a UCUM library takes a second to load. The tests hold it to ucumvert's.
 """
 
 import itertools
 import re
-import threading
 from collections.abc import Mapping
-from functools import cache
-from typing import Any, NamedTuple
+from fractions import Fraction
+from typing import NamedTuple
 
-from wardwire.mappings.catalogue import Concept
+from wardwire.mappings.catalogue import Concept, unit_sizes
 
 Spellings = Mapping[str, tuple[str, ...]]
 
@@ -19,7 +19,6 @@ _POWER_OF_TEN = re.compile(r"^[x×*]?10(?:\*\*?|\^|e)\(?(\d+)\)?")
 _PLAINER = str.maketrans({"µ": "u", "μ": "u", "º": "°", "²": "2", " ": None, "\u00a0": None, "^": "*"})
 _SUPERSCRIPTS = {"10³": "10*3", "10⁶": "10*6", "10⁹": "10*9", "³": "3"}
 _WHOLE_UNITS = re.compile(r"[/{]|Cel|deg")  # cannot be one side of a slash
-_UNIT_LIBRARY = threading.Lock()
 
 
 class Conversion(NamedTuple):
@@ -59,41 +58,22 @@ def conversion(ucum: str, concept: Concept, spellings: Spellings) -> Conversion 
         return Conversion()
     if ucum == "{score}" or (own == "%" and ucum not in ("1", "L/L")):
         return None
-    scale = 1.0
-    if ucum.startswith("meq/"):
-        # UCUM takes an equivalent for a mole, which is right only for an ion with one charge.
-        if concept.valence is None:
-            return None
-        ucum, scale = ucum.replace("meq", "mmol"), 1 / concept.valence
-    found = Conversion() if ucum == own else _linear(ucum, own, concept.molar_mass)
-    return Conversion(found.scale * scale, found.offset) if found else None
+    if (ucum, own) == ("[degF]", "Cel"):
+        return Conversion(5 / 9, -32 * 5 / 9)
+    sent, wanted = _in_base_units(ucum, concept), _in_base_units(own, concept)
+    return Conversion(float(sent[1] / wanted[1])) if sent and wanted and sent[0] == wanted[0] else None
 
 
-@cache
-def _registry() -> Any:
-    from ucumvert import PintUcumRegistry  # takes most of a second, which a feed in our own units never needs
-
-    return PintUcumRegistry()
-
-
-def load_library() -> None:
-    with _UNIT_LIBRARY:
-        _registry()
-
-
-@cache
-def _linear(sent: str, own: str, molar_mass: float | None) -> Conversion | None:
-    with _UNIT_LIBRARY:
-        source, target = _registry().from_ucum(sent), _registry().from_ucum(own)
-        if "[temperature]" in (*source.dimensionality, *target.dimensionality):
-            if source.dimensionality != target.dimensionality:
-                return None
-            # Degrees cannot be multiplied, so two points give the line.
-            zero, hundred = (type(source)(at, source.units).to(target.units).magnitude for at in (0.0, 100.0))
-            return Conversion((hundred - zero) / 100, zero)
-        ratio = source / target
-        per_mole = molar_mass * _registry().from_ucum("g/mol") if molar_mass else None
-        for candidate in (ratio, ratio * per_mole, ratio / per_mole) if per_mole else (ratio,):
-            if candidate.dimensionless:
-                return Conversion(float(candidate.to("dimensionless").magnitude))
+def _in_base_units(ucum: str, concept: Concept) -> tuple[tuple[str, str], Fraction] | None:
+    """What it measures, above and below its slash, and how much of that it is."""
+    above, _, below = ucum.partition("/")
+    top, bottom = unit_sizes().get(above or "1"), unit_sizes().get(below or "1")
+    if top is None or bottom is None:
         return None
+    (measure, size), (per, divisor) = top, bottom
+    # UCUM takes an equivalent for a mole, which is right only for an ion with one charge.
+    if measure == "charge" and concept.valence:
+        measure, size = "amount", size / concept.valence
+    if measure == "amount" and concept.molar_mass:
+        measure, size = "mass", size * Fraction(str(concept.molar_mass))
+    return ("number", "number") if measure == per else (measure, per), size / divisor

@@ -22,7 +22,7 @@ from sqlalchemy import (
     make_url,
     text,
 )
-from sqlalchemy.exc import DBAPIError, OperationalError
+from sqlalchemy.exc import DBAPIError, InterfaceError, InternalError, OperationalError
 
 from wardwire.engine.store.statements import run
 
@@ -37,6 +37,13 @@ _SESSION = (
 
 class SchemaError(Exception):
     pass
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the database is full, locked, damaged or gone, which is no fault of the message in hand."""
+    is_too_long = str(getattr(error.__cause__, "sqlstate", "")).startswith("54")
+    is_damaged = type(error.__cause__) is sqlite3.DatabaseError
+    return is_damaged or (isinstance(error, OperationalError | InterfaceError | InternalError) and not is_too_long)
 
 
 def _lock_number(name: str) -> int:
