@@ -14,7 +14,6 @@ from wardwire.engine import replay
 from wardwire.engine.roster import Roster
 from wardwire.engine.site import Site
 from wardwire.models.contract import Model
-from wardwire.models.respiratory.cohort import arrival
 from wardwire.models.respiratory.evaluation import furthest
 from wardwire.timeline.facts import Fact
 from wardwire.timeline.history import History
@@ -26,11 +25,9 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "mimic-iv"
 
 
 def why_none(model: Model, history: History, stay: Fact) -> str:
-    if "transferred" in stay.flags:
-        return "No decision, because the export lists two units, and history knows the last only from the stay's end"
-    if stay.ended_at - arrival(stay) < 4 * HOUR:
+    if stay.ended_at - stay.observed_at < 4 * HOUR:
         return "No decision, because it was shorter than 4 hours"
-    return f"No decision, because {model.exclusion(history.timeline(AsOf(arrival(stay) + 4 * HOUR)))}"
+    return f"No decision, because {model.exclusion(history.timeline(AsOf(stay.observed_at + 4 * HOUR)))}"
 
 
 if __name__ == "__main__":

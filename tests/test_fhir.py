@@ -5,6 +5,7 @@ import pytest
 from tests.builders import LOINC, MRN, at, bundle, coded, observation, patient, resource, stamp
 from wardwire.adapters.fhir.reader import read
 from wardwire.adapters.sources import Sources
+from wardwire.engine.charts import read_history
 
 P1 = "Patient/p1"
 ICD = "http://hl7.org/fhir/sid/icd-10-cm"
@@ -181,6 +182,67 @@ def test_backfill_does_not_leak_a_discharge_a_death_or_the_end_of_surgery(ward):
     assert [(fact.status, fact.ended_at) for fact in during.facts] == [("", None), *[("in-progress", None)] * 2]
     assert "disposition" not in during.of_kind("encounter")[0].details
     assert [fact.ended_at for fact in after.facts] == [at(48), at(48), at(8)]
+
+
+def unit(name, start=None, end=None, **elements):
+    period = {edge: stamp(it) for edge, it in (("start", start), ("end", end)) if it is not None}
+    return {"location": {"display": name}, "period": period} | elements
+
+
+def whereabouts(ward, *hours):
+    return [it.details.get("location") for time in hours for it in ward.facts("encounter", P1, time)]
+
+
+@pytest.mark.parametrize(
+    ("locations", "expected"),
+    [
+        ([unit("ED", -2, 4), unit("MICU", 4, 30), unit("4W", 30, 47.9)], ["ED", "MICU", "MICU", "4W", "4W"]),
+        ([unit("4W", 30), unit("ED", 0), unit("MICU", 4)], ["ED", "MICU", "MICU", "4W", "4W"]),
+        ([unit("MICU", 0, 48), unit("CT", 9, 11), unit("General Hospital")], ["MICU", "CT", "MICU", "MICU", "MICU"]),
+        ([unit("MICU", 4, 12), unit("4W", 30)], [None, "MICU", None, "4W", "4W"]),
+        ([unit("4W", 0), unit("MICU", 4, status="reserved"), unit("CCU", 5, status="planned")], ["4W"] * 5),
+        ([unit("ED"), unit("MICU")], [None, None, None, None, "MICU"]),
+    ],
+)
+def test_history_has_a_patient_at_each_location_from_when_they_came_to_it(ward, locations, expected):
+    ward.ingest(stay(location=locations))
+    assert whereabouts(ward, 3, 10, 20, 40, 50) == expected
+    assert [(it.status, it.ended_at) for it in ward.facts("encounter", P1, 10)] == [("in-progress", None)]
+    assert ward.status()["facts"] == {"encounter": 1}
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_each_location_gets_its_name_whichever_is_imported_first(ward, step):
+    units = [
+        unit("", 0) | {"location": {"reference": "Location/a"}},
+        unit("", 4) | {"location": {"reference": "Location/b"}},
+    ]
+    places = [{"resourceType": "Location", "id": it, "name": it.upper()} for it in "ba"]
+    for item in [stay(location=units), *places][::step]:
+        ward.ingest(item)
+    assert whereabouts(ward, 3, 10, 50) == ["A", "B", "B"]
+
+
+@pytest.mark.parametrize(
+    ("locations", "expected"),
+    [
+        ([unit("4W", 0), unit("MICU", 4, status="planned")], "4W"),
+        ([unit("MICU", 0, 9)], "MICU"),
+        ([unit("MICU", 0, 4, status="completed")], None),
+        ([unit("MICU", status="active"), unit("ED", status="completed")], "MICU"),
+        (
+            [
+                unit("ED") | {"period": {"start": "2026-03-01T10:00:00+09:00"}},
+                unit("MICU") | {"period": {"start": "2026-03-01T04:00:00Z"}},
+            ],
+            "MICU",
+        ),
+    ],
+)
+def test_live_a_patient_is_only_where_they_are_now(ward, locations, expected):
+    ward.feed(6, stay(status="in-progress", location=locations))
+    assert whereabouts(ward, 7) == [expected]
+    assert len(read_history(ward.site, P1).versions) == 1
 
 
 def test_history_is_known_when_it_was_issued_or_else_after_the_sources_delay(make_ward):

@@ -8,8 +8,9 @@ import torch
 from fhir.resources.R4B.riskassessment import RiskAssessment
 
 from scripts.make_starters import cases_from, spoken
-from tests.builders import adt, at, dtm, obx, result, seg, surgery
-from wardwire.engine.registry import make_bundle
+from tests.builders import adt, at, dtm, observation, obx, resource, result, seg, stamp, surgery
+from wardwire.engine import cases, replay
+from wardwire.engine.registry import Deployment, make_bundle
 from wardwire.mappings.catalogue import shipped
 from wardwire.models.bundle import STARTERS, Bundle
 from wardwire.models.contract import Training
@@ -136,6 +137,31 @@ def test_hour_4_counts_from_the_transfer_and_not_from_admission_or_a_change_of_b
     ward.wait_until(4)
     ((decision, arrays),) = ward.logged()
     assert (decision.due_at, arrays["inputs"][features.COLUMN["days_before_icu"]]) == (at(4), pytest.approx(50 / 24))
+
+
+@pytest.mark.parametrize("has_inner_stay", [False, True])
+def test_a_backtest_finds_an_icu_stay_in_the_middle_of_an_exported_admission(make_ward, has_inner_stay):
+    ward = make_ward("[sources.fhir]\ndelay_minutes = 0")
+
+    def period(start, end):
+        return {"period": {"start": stamp(start), "end": stamp(end)}}
+
+    units = [
+        {"location": {"display": name}} | period(*hours)
+        for name, *hours in (("ED", 0, 2), ("MICU", 2.1, 8.5), ("4W", 8.5, 30))
+    ]
+    ward.ingest(resource("Encounter", "e1", status="finished", location=units) | period(0, 30))
+    ward.ingest(observation("o1", 3, 80, "8867-4", "/min"))
+    if has_inner_stay:
+        inner = {"location": [{"location": {"display": "MICU"}}], "partOf": {"reference": "Encounter/e1"}}
+        ward.ingest(resource("Encounter", "e2", status="finished") | inner | period(2, 8.5))
+    model = ward.site.models["respiratory"]
+    histories = replay.cohort(ward.site, model, ward.site.settle_maps())
+    found = cases.gather(ward.site, Deployment(model, None, "shadow"), histories).cases
+    visit, arrived = ("e2", 2) if has_inner_stay else ("e1", 2.1)
+    assert [(it.decision.anchor.encounter, it.decision.due_at) for it in found] == [
+        (visit, at(arrived + hours)) for hours in (4, 5, 6)
+    ]
 
 
 def test_hourly_medians_are_carried_for_a_day_and_make_a_baseline_of_three(ward):

@@ -65,7 +65,7 @@ class Filer:
         patients.load(alias for chart in charts for alias in _aliases(chart))
         arrived = {referent.key: referent for _, reading in arrivals for referent in reading.referents}
         referents = dict(arrived)
-        wanted = {key for chart in charts for fact in chart.facts for key in fact.references.values()}
+        wanted = {key for chart in charts for fact in chart.earlier + chart.facts for key in fact.references.values()}
         stored.load_referents(connection, wanted, referents)
 
         identifiers: list[Identifier] = []
@@ -115,7 +115,9 @@ class Filer:
         entry, reading = arrival
         filed = Filed(entry)
         for chart in reading.charts:
-            facts = [self._dated(fact, entry) for fact in chart.facts]
+            facts = [
+                self._dated(fact, entry) for fact in (chart.facts if entry.is_live else chart.earlier + chart.facts)
+            ]
             own = next((fact for fact in facts if fact.kind == "patient"), None)
             # What joins identifiers is known when the message is; for a Patient in history, that is always.
             known_at = entry.received_at if entry.is_live else chart.known_at
@@ -204,7 +206,9 @@ class Filer:
                 for fact in filed.facts
                 if (held_by := holders.get(fact.key)) and (fact.is_resource or patients.ids[fact.alias] in held_by)
             }
-            filed.new_kinds = [fact.kind for fact in filed.facts if fact.key not in filed.revised]
+            filed.new_kinds = [
+                fact.kind for fact in filed.facts if fact.key not in filed.revised and not fact.moves_later
+            ]
             for fact in filed.facts:
                 held_by, alias_id = holders.setdefault(fact.key, set()), patients.ids[fact.alias]
                 if held_by and fact.is_resource and held_by != {alias_id}:
@@ -236,7 +240,10 @@ class Filer:
             it.key: filed for (_, reading), filed in zip(arrivals, batch, strict=True) for it in reading.referents
         }
         # Of a version that has been completed before, only the fullest copy.
-        fullest = {(it.key, it.entry, it.part, it.alias): it for it in self.facts.by_key(connection, patients, waited)}
+        fullest = {
+            (it.key, it.entry, it.part, it.moves_later, it.alias): it
+            for it in self.facts.by_key(connection, patients, waited)
+        }
         stored.load_referents(connection, (key for it in fullest.values() for key in it.references.values()), referents)
         still_waiting = []
         for fact in fullest.values():

@@ -86,6 +86,7 @@ class Fact(Struct, omit_defaults=True, gc=False):
     opened_at: Instant | None = None  # from when it was known to be under way, if history gives only its ending
     revised_at: Instant = DAWN  # when its source made this version; orders versions, however they arrive
     revision: int = 0  # the source's own version number, which breaks a tie
+    moves_later: int = 0  # an Encounter in history gives a version for each of its locations; 0 for the last
     part: str = ""  # tells apart the facts that one version states together, such as FHIR components
     value: float | None = None
     comparator: str | None = None

@@ -42,6 +42,7 @@ class Chart(Struct):
     known_at: Instant = DAWN  # from when history knows that these identifiers go together
     changed_at: Instant = DAWN  # and from when it knows of the changes, if that is later
     specimen: str = ""  # in place of identifiers, from an analyzer that knows only the tube
+    earlier: list[Fact] = []  # versions that a live feed would have brought before these facts; for history alone
 
 
 class Referent(Struct, omit_defaults=True):

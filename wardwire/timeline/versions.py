@@ -30,7 +30,8 @@ def revision_order(fact: Fact) -> tuple[int, ...]:
     # Registration speaks for the patient. The PID of any other message only fills gaps.
     is_first_hand = "restated" not in fact.flags
     is_here = "elsewhere" not in fact.flags
-    return is_first_hand, fact.revised_at, fact.revision, maturity, fact.entry, is_here, fact.seq, fact.known_at
+    stated = is_first_hand, fact.revised_at, fact.revision, maturity, fact.entry, is_here, -fact.moves_later
+    return *stated, fact.seq, fact.known_at
 
 
 def threads(versions: Iterable[Fact]) -> list[list[Fact]]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from wardwire.adapters.fhir import views
+from wardwire.adapters.fhir.itinerary import Place, itinerary
 from wardwire.adapters.fhir.scope import Scope, codings, resource_key
 from wardwire.timeline.facts import Coding, Details, Fact, Term
 from wardwire.timeline.identity import Change
@@ -103,22 +104,27 @@ def read_encounter(scope: Scope, encounter: views.Encounter) -> Chart:
     began, ended = scope.time(encounter.period.start, "period.start"), scope.time(encounter.period.end, "period.end")
     status = _status(scope, encounter, _ENCOUNTER)
     ended = ended if status in ("finished", "unknown") else None
-    stay = max(reversed(encounter.location), key=lambda it: it.period.start or "", default=views.Stay())
-    moved = scope.time(stay.period.start, "location.period.start") if len(encounter.location) > 1 else None
-    parent = scope.target(encounter.part_of, "Encounter")
-    details = _said(
-        location=stay.location.display,
-        disposition=encounter.hospitalization.discharge_disposition.label,
-        moved_at=iso(moved.at) if moved else None,
-        part_of=parent.id if parent else None,
-        **{"class": _CLASSES.get(encounter.class_.code or "", encounter.class_.code)},
-    )
-    fact = Fact("encounter", scope.key, scope.term("encounter", next(iter(encounter.type), views.Concept())), status)
-    fact.details, fact.encounter = details, scope.own.id
-    fact.flags = ("transferred",) if len(encounter.location) > 1 else ()
-    if not stay.location.display:
-        fact.references = scope.referent("location", stay.location, "Location")
-    chart = Chart(scope.patient(encounter.subject), [scope.date(fact, encounter, began, ended=ended)])
+    parent, term = scope.target(encounter.part_of, "Encounter"), next(iter(encounter.type), views.Concept())
+
+    def version(place: Place, moves_later: int = 0) -> Fact:
+        fact = Fact("encounter", scope.key, scope.term("encounter", term), status, encounter=scope.own.id)
+        fact.details = _said(
+            location=place.location.display,
+            disposition=encounter.hospitalization.discharge_disposition.label,
+            moved_at=iso(place.since.at) if place.since else None,
+            part_of=parent.id if parent else None,
+            **{"class": _CLASSES.get(encounter.class_.code or "", encounter.class_.code)},
+        )
+        fact.flags, fact.moves_later = ("transferred",) if place.is_undated else (), moves_later
+        if not place.location.display:
+            fact.references = scope.referent("location", place.location, "Location")
+        scope.date(fact, encounter, began, ended=ended, changed=place.since)
+        return replace(fact.unfinished(), opened_at=None) if moves_later else fact
+
+    *earlier, last = itinerary(scope, encounter, began, status)
+    chart = Chart(scope.patient(encounter.subject), [version(last)])
+    if status in ("in-progress", "finished", "unknown"):
+        chart.earlier = [version(place, len(earlier) - at) for at, place in enumerate(earlier)]
     referent = Referent(scope.key, started_at=began.at if began else None, ended_at=ended.until if ended else None)
     scope.reading.referents.append(referent)
     return chart

@@ -133,8 +133,12 @@ class Scope:
         *,
         ended: When | None = None,
         recorded: When | None = None,
+        changed: When | None = None,
     ) -> Fact:
-        """Give a fact its times, as history would have known them. `recorded` is the resource's own word on that."""
+        """Give a fact its times, as history would have known them. `recorded` is the resource's own word on that.
+
+        `changed` is when it came to be as this version has it, if that was after it began.
+        """
         if began:
             fact.observed_at = began.at
             fact.flags += began.flags
@@ -148,7 +152,7 @@ class Scope:
         if recorded:
             fact.known_at = recorded.until
         else:
-            moment = began or ended
+            moment = changed or began or ended
             fact.known_at = estimate(moment) if moment else NEVER
             fact.flags += ("known_at_estimated",)
         if ended:

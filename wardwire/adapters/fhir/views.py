@@ -196,6 +196,7 @@ class Patient(Resource, frozen=True):
 
 class Stay(View, frozen=True):
     location: Reference = Reference()
+    status: str = ""
     period: Period = Period()
 
 

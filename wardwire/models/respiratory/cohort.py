@@ -40,6 +40,12 @@ def is_open(stay: Fact, now: Instant) -> bool:
     return not has_ended and now - arrival(stay) < _NOT_FOLLOWED
 
 
+def holds(admission: Fact, stay: Fact) -> bool:
+    """Whether the admission's time on its present unit is also given as that stay."""
+    is_part = "part_of" in stay.details and stay.details["part_of"] == admission.encounter and stay is not admission
+    return is_part and (stay.ended_at or NEVER) > arrival(admission)
+
+
 def _span(fact: Fact) -> tuple[Instant, Instant]:
     began = fact.known_at if fact.observed_at is None else fact.observed_at
     return began, (fact.ended_at or began) + (DAY if "date_only" in fact.flags else 0)

@@ -78,7 +78,11 @@ class RespiratorySupport(Model):
     def _stay(self, timeline: Timeline) -> Fact | None:
         stays = [it for it in timeline.of_kind("encounter") if self.opens(it) and it.status != "planned"]
         # A FHIR server may give the admission and, as a part of it, the stay. The inner one is the stay.
-        latest = max(stays, key=lambda it: (arrival(it), "part_of" in it.details, it.key), default=None)
+        latest = max(
+            (it for it in stays if not any(cohort.holds(it, inner) for inner in stays)),
+            key=lambda it: (arrival(it), "part_of" in it.details, it.key),
+            default=None,
+        )
         return latest if latest and cohort.is_open(latest, timeline.now) and not timeline.has_died else None
 
     def occasions(self, timeline: Timeline) -> list[Occasion]:
