@@ -159,6 +159,12 @@ def test_an_instruction_is_taken_back_even_after_its_deadline(ward, undoing):
     assert len({decision.id for decision in ward.decisions()}) == 1
 
 
+def test_an_order_that_ran_undiluted_is_not_scored_again_after_its_deadline(ward):
+    ward.feed(6, troponin(1, 0.9), order(6))
+    ward.feed(7, troponin(7, 90, status="C", drawn=1), order(7, "2"))
+    assert [(it.anchor.details["placer"], it.result.factor) for it in ward.decisions()] == [("P1", 1), ("P2", 5)]
+
+
 @pytest.mark.parametrize("undoing", UNDOINGS)
 def test_an_instruction_that_is_undone_while_it_waits_is_never_sent(ward, undoing):
     ward.feed(6, troponin(1, 90), order(6), deliver=False)

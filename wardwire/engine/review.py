@@ -114,7 +114,7 @@ class Reviewer:
         # A stopped model decides nothing. It keeps its schedule, and puts right what it has said.
         for occasion in self._model.occasions(timeline) if self._deployment.mode != "stopped" else ():
             before = last.get(occasion.anchor.key)
-            if self._is_settled(before, on_schedule=on_schedule):
+            if self._is_settled(before, timeline.now, on_schedule=on_schedule):
                 continue
             last.pop(occasion.anchor.key, None)
             # A timer fires a little late, or much later after downtime. The decision is still that of its own time.
@@ -123,12 +123,21 @@ class Reviewer:
         verdicts += [self._reconsider(history, timeline, before) for before in last.values()]
         return Review(list(filter(None, verdicts)), self._model.next_due(timeline))
 
-    def _is_settled(self, before: Decision | None, *, on_schedule: bool) -> bool:
+    def _is_settled(self, before: Decision | None, now: Instant, *, on_schedule: bool) -> bool:
         """Whether an open occasion is past being scored."""
         if before is None:
             return on_schedule and not self._model.is_scheduled
         # One instruction for a tube: none after a rerun, a dilution by hand, or a cancel that was undone.
         result = before.result
+        # Its tube has been run undiluted. Each order that never gets a result would otherwise be scored anew each time.
+        if (
+            not self._model.is_scheduled
+            and isinstance(result, Dilution | NotScored)
+            and now >= before.expires_at
+            and instruction(result)[0] == 1
+            and not before.is_told
+        ):
+            return True
         is_made = isinstance(result, Dilution) and bool(result.made_by_hand)
         return is_made or isinstance(result, Rerun) or (isinstance(result, Withdrawn) and before.diluted > 1)
 
