@@ -39,7 +39,7 @@ def survey(folder: Path) -> dict[str, int]:
             )
             positive = [at for at in starts if record.has_distress(at)]
             flags = sum(
-                int((record.features(at, EVER, {}, use_race=True).arrays["inputs"] == 1).sum()) for at in starts
+                int((record.features(at, EVER, None, {}, use_race=True).arrays["inputs"] == 1).sum()) for at in starts
             )
             counts.update(
                 patients=1,

@@ -65,7 +65,7 @@ def record(ward, *messages):
 
 
 def flags(ward, *messages):
-    inputs = record(ward, *messages).features(at(NOON), EVER, {}, use_race=True).arrays["inputs"]
+    inputs = record(ward, *messages).features(at(NOON), EVER, None, {}, use_race=True).arrays["inputs"]
     return {name for name, value in zip(NAMES, inputs, strict=True) if value == 1 and ":" in name}
 
 

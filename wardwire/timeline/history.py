@@ -12,7 +12,7 @@ from msgspec import structs
 
 from wardwire.timeline.facts import VOID, Alias, Fact, Kind
 from wardwire.timeline.identity import EVERYTHING, AsOf, Person, Register
-from wardwire.timeline.instants import DAWN, MINUTE, Instant, to_datetime
+from wardwire.timeline.instants import DAWN, DAY, MINUTE, Instant
 from wardwire.timeline.twins import Lineage, shared_minutes, without_twins
 from wardwire.timeline.versions import current, overlay, revision_order, threads
 
@@ -81,11 +81,14 @@ class Timeline:
     def has_died(self) -> bool:
         return bool(self.patient and self.patient.status == "deceased" and (self.patient.ended_at or DAWN) <= self.now)
 
-    def age_at(self, instant: Instant) -> float | None:
+    @cached_property
+    def _born_on(self) -> int | None:
+        """In days since 1970."""
         born = self.patient.details.get("birth_date") if self.patient else None
-        if not born:
-            return None
-        return (to_datetime(instant).date() - date.fromisoformat((born + "-01-01")[:10])).days / 365.25
+        return (date.fromisoformat((born + "-01-01")[:10]) - date(1970, 1, 1)).days if born else None
+
+    def age_at(self, instant: Instant) -> float | None:
+        return None if self._born_on is None else (instant // DAY - self._born_on) / 365.25
 
     def rewound(self, time: Instant) -> "Timeline":
         """The same facts at an earlier time: `time`, or when they last changed if that is later."""
@@ -138,7 +141,7 @@ class History:
             if (
                 is_alone
                 and "elsewhere" not in fact.flags
-                and (fact.kind, (fact.observed_at or 0) // MINUTE) not in shared
+                and not (shared and (fact.kind, (fact.observed_at or 0) // MINUTE) in shared)
             ):
                 loners += self.mapping(fact)
             else:

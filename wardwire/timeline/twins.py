@@ -39,7 +39,11 @@ def without_twins(lineages: list[Lineage]) -> list[Fact]:
 
 def shared_minutes(versions: Sequence[Fact]) -> set[tuple[str, int]]:
     """Each kind and minute that has facts from more than one route. No other fact with a time can have a twin."""
-    seen = {(fact.kind, (fact.observed_at or 0) // MINUTE, fact.key[:3], fact.term.source) for fact in versions}
+    by_kind = Counter([kind for kind, *_ in {(fact.kind, fact.key[:3], fact.term.source) for fact in versions}])
+    kinds = {kind for kind, routes in by_kind.items() if routes > 1}
+    seen = {
+        (it.kind, (it.observed_at or 0) // MINUTE, it.key[:3], it.term.source) for it in versions if it.kind in kinds
+    }
     return {slot for slot, routes in Counter([it[:2] for it in seen]).items() if routes > 1}
 
 

@@ -20,12 +20,14 @@ from wardwire.timeline.reading import Referent
 
 _ALIASES: BindParameter[Any] = bindparam("aliases", expanding=True)
 _FACT, _TERM, _REFERENT = msgspec.json.Decoder(Fact), msgspec.json.Decoder(Term), msgspec.json.Decoder(Referent)
+_FACTS = msgspec.json.Decoder(list[Fact])
 _encode = msgspec.json.Encoder().encode
 
 _DOMAINS = {"encounter": "encounter", "appointment": "visit"}
 _fact = tables.fact.c
 _VERSIONS = select(_fact.alias_id, _fact.term_id, _fact.body).order_by(_fact.id)
 _ALL = _VERSIONS.where(_fact.alias_id.in_(_ALIASES))
+_KEYED = _ALL.add_columns(_fact.key)
 _BETWEEN = _ALL.where(_fact.observed_at.between(bindparam("since"), bindparam("until")) | (_fact.observed_at == NEVER))
 _BY_KEY = _VERSIONS.where(_fact.key.in_(ITEMS))
 _HOLDERS = select(_fact.key, _fact.alias_id).where(_fact.key.in_(ITEMS)).distinct()
@@ -131,7 +133,7 @@ class Facts:
     ) -> Iterator[History]:
         """Of several patients in one query, from the beginning."""
         owner = {number: alias for alias in aliases for number in patients.relative_ids(alias)}
-        rows = connection.execute(_ALL.add_columns(_fact.key), {"aliases": list(owner)}).all()
+        rows = query(connection, _KEYED, aliases=list(owner))
         if inputs is not None:
             wanted = self._select(mapper, inputs)
             terms = {*wanted.recent, *wanted.lasting}
@@ -190,14 +192,13 @@ class Facts:
         patients.load_ids(
             ids := connection.scalars(select(tables.mention.c.alias_id).where(tables.mention.c.seq == seq)).all()
         )
-        return self._decode(connection.execute(_ALL.where(_fact.seq == seq), {"aliases": ids}), patients)
+        return self._decode(connection.execute(_ALL.where(_fact.seq == seq), {"aliases": ids}).all(), patients)
 
-    def _decode(self, rows: Iterable[AnyRow], patients: Patients) -> list[Fact]:
-        facts = []
-        for row in rows:
-            fact = _FACT.decode(row[2])
-            fact.alias, fact.term = patients.aliases[row[0]], self.terms[row[1]]
-            facts.append(fact)
+    def _decode(self, rows: Sequence[AnyRow], patients: Patients) -> list[Fact]:
+        facts = _FACTS.decode(b"[%s]" % b",".join([row[2] for row in rows]))
+        aliases, terms = patients.aliases, self.terms
+        for fact, row in zip(facts, rows, strict=True):
+            fact.alias, fact.term = aliases[row[0]], terms[row[1]]
         return facts
 
     def scan(self, connection: Connection) -> Iterator[tuple[int, Fact]]:

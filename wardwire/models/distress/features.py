@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import tzinfo
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TypeAlias
 
 from wardwire.models.contract import Features, SparseArrays
 from wardwire.models.distress import phenotype
@@ -73,18 +73,14 @@ def _coded(groups: frozenset[str]) -> tuple[list[tuple[int, bool]], list[str]]:
     return [(_FIRST_COLUMN[it], it in leaky) for it in groups if it in _FIRST_COLUMN], sorted(groups & phenotype.GROUPS)
 
 
-class _Entry(NamedTuple):
-    observed_at: Instant
-    known: Moment
-    day: int
-    column: int
-    is_leaky: bool
-    fact: Fact
+# When it happened and was first known, its day, its group's first column, and whether it is leaky.
+_Entry: TypeAlias = tuple[Instant, Moment, int, int, bool, Fact]
 
 
 class Record:
     def __init__(self, timeline: Timeline, zone: tzinfo, specialty: Callable[[Fact], str | None]) -> None:
-        self._timeline, self._zone = timeline, zone
+        # The timeline holds its record, so holding the timeline would leave both to the garbage collector.
+        self._facts, self._patient, self._zone = timeline.facts, timeline.patient, zone
         self._entries: list[_Entry] = []
         self._habits: list[Fact] = []
         self._marks: list[tuple[Instant, Moment, Mark]] = []
@@ -109,7 +105,7 @@ class Record:
                 columns, marks = _coded(fact.groups)
             known, day = first_known(fact), day_of(at, zone)
             for column, is_leaky in columns:
-                self._entries.append(_Entry(at, known, day, column, is_leaky, fact))
+                self._entries.append((at, known, day, column, is_leaky, fact))
             for group in marks:
                 self._marks.append((at, known, Mark(day, group)))
         self._personal: list[float] | None = None
@@ -121,15 +117,12 @@ class Record:
         )
 
     def had_distress(self, start: Instant, known: Moment) -> bool:
-        day, before = (
-            day_of(start, self._zone),
-            [mark for at, since, mark in self._marks if at < start and since <= known],
-        )
-        return bool(before) and phenotype.is_met(before, day - WINDOW_DAYS, day)
+        before = [mark for at, since, mark in self._marks if at < start and since <= known]
+        return bool(before) and phenotype.is_met(before, (day := day_of(start, self._zone)) - WINDOW_DAYS, day)
 
     def has_psychiatric_history(self, start: Instant) -> bool:
         """If not, distress at this visit is new."""
-        if any(it.column in _PSYCHIATRIC for it in self._entries if it.observed_at < start):
+        if any(column in _PSYCHIATRIC for at, _, _, column, _, _ in self._entries if at < start):
             return True
         before = [mark for at, _, mark in self._marks if at < start]
         return bool(before) and phenotype.is_met(before, before[0].day, before[-1].day)
@@ -138,7 +131,7 @@ class Record:
         first = next(
             (
                 it
-                for it in self._timeline.facts
+                for it in self._facts
                 if it.observed_at is not None and (it.kind == "encounter" or it.groups) and first_known(it) <= known
             ),
             None,
@@ -146,7 +139,13 @@ class Record:
         return day_of(start, self._zone) - day_of(first.observed_at or start, self._zone) if first else 0
 
     def features(
-        self, start: Instant, known: Moment, areas: Mapping[str, tuple[float, float]], *, use_race: bool
+        self,
+        start: Instant,
+        known: Moment,
+        age: float | None,
+        areas: Mapping[str, tuple[float, float]],
+        *,
+        use_race: bool,
     ) -> Features:
         """From what happened before `start` and was known by `known`."""
         day, columns, basis = day_of(start, self._zone), set[int](), []
@@ -163,11 +162,10 @@ class Record:
                 basis.append(fact)
         habits = [it for it in self._habits if (it.observed_at or start) < start and first_known(it) <= known]
         columns.update([COLUMN[it.concept or ""] for it in habits])
-        self._personal = self._personal or _personal(self._timeline.patient, areas, use_race=use_race)
-        age = self._timeline.age_at(start)
+        self._personal = self._personal or _personal(self._patient, areas, use_race=use_race)
         values = [math.nan if age is None else age / 10, *self._personal]
         arrays = SparseArrays(len(NAMES), [*sorted(columns), *_STATED], [1.0] * len(columns) + values)
-        return Features(arrays, [*filter(None, [self._timeline.patient]), *habits, *basis])
+        return Features(arrays, [*filter(None, [self._patient]), *habits, *basis])
 
 
 _STATED = [COLUMN[name] for name in PERSONAL if name not in HABITS]

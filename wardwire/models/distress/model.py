@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import date, datetime, time
+from functools import lru_cache
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
@@ -99,9 +100,6 @@ class PsychiatricDistress(Model):
     def _record(self, timeline: Timeline) -> Record:
         return timeline.remember(self, lambda: Record(timeline, self._zone, self.specialty))
 
-    def _local(self, day: int, at: time = time()) -> Instant:
-        return from_datetime(datetime.combine(date.fromordinal(day), at, self._zone))
-
     def _visits(self, timeline: Timeline) -> list[tuple[Occasion, Instant]]:
         """One for each day: its latest occasion, with the time from which that is due."""
         by_day: dict[int, list[Fact]] = {}
@@ -112,11 +110,11 @@ class PsychiatricDistress(Model):
         for day, facts in by_day.items():
             anchor = min(facts, key=lambda it: (it.kind != "appointment", first_known(it)))
             # History learns of a visit only after a delay, and of a bare date only the next day.
-            expires_at = self._local(day + 1) + 3 * HOUR
+            expires_at = _local(day + 1, time(), self._zone) + 3 * HOUR
             if any(it.status not in ("planned", "booked") for it in facts):
                 found.append((Occasion(anchor, anchor.observed_at or 0, expires_at), first_known(anchor)[0]))
             else:
-                evening = self._local(day - 1, self.settings.nightly_at)
+                evening = _local(day - 1, self.settings.nightly_at, self._zone)
                 found.append((Occasion(anchor, evening, expires_at), evening))
         return found
 
@@ -147,7 +145,7 @@ class PsychiatricDistress(Model):
             return NotScored("the record of the past 180 days already meets the definition of distress")
         if record.days_of_history(start, known) < settings.min_history_days:
             return NotScored(f"the record goes back less than {settings.min_history_days} days")
-        return record.features(start, known, self._areas, use_race=settings.use_race)
+        return record.features(start, known, age, self._areas, use_race=settings.use_race)
 
     def in_hindsight(self, timeline: Timeline) -> list[tuple[Occasion, Instant, Features | NotScored]] | None:
         visits, patient = self._visits(timeline), timeline.patient
@@ -252,6 +250,11 @@ class PsychiatricDistress(Model):
         from wardwire.models.distress.comparison import compare
 
         return compare([*train, *test], training.seed)
+
+
+@lru_cache(maxsize=16384)
+def _local(day: int, at: time, zone: ZoneInfo) -> Instant:
+    return from_datetime(datetime.combine(date.fromordinal(day), at, zone))
 
 
 def _has_opted_out(timeline: Timeline) -> bool:
