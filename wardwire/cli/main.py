@@ -1,5 +1,6 @@
 """The entry point. Exit status: 0 done, 1 some input was refused or a check failed, 2 wrong call."""
 
+import gc
 import io
 import logging
 import os
@@ -101,3 +102,5 @@ def main() -> None:
             raise
         say(f"wardwire: {explained[0]}")
         sys.exit(explained[1])
+    finally:
+        gc.freeze()  # or Python would spend a tenth of a second looking for garbage on its way out

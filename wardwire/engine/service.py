@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 # Work that another node has left is found only by looking.
 _TICK_SECONDS, _SHARED_TICK_SECONDS = 0.5, 0.05
 # A transaction costs as much for one message as for fifty, so those that nobody is waiting on are gathered.
-_GATHER_SECONDS = 0.1
+_GATHER_SECONDS = 0.05
 _DRAIN_SECONDS = 15
 OnStored: TypeAlias = Callable[["NotStored | None"], object]
 
@@ -110,6 +110,8 @@ class Service:
         stack.callback(self.worker.close)
         loops[" worker"] = _Loop("the worker", lambda: self.worker.step() and self.worker.is_behind, tick)
         loops[" watch"] = _Loop("the daily watch", self.watch, 60)
+        if not site.database.is_shared:
+            loops[" checkpoint"] = _Loop("the checkpoint", self._checkpoint, _TICK_SECONDS / 2)
         self._pollers = {
             name: Poller(site, name, self._accept_polled) for name, it in site.config.servers.items() if it.poll_seconds
         }
@@ -184,6 +186,10 @@ class Service:
             for alarm in report["alarms"]:
                 log.warning("model %s, bundle %s: %s", report["model"], report["bundle"], alarm)
         retention.prune(self.site, now)
+        return False
+
+    def _checkpoint(self) -> bool:
+        self.site.database.checkpoint()
         return False
 
     def poll_soon(self, source: str) -> bool:

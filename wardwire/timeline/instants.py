@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta, tzinfo
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 Instant: TypeAlias = int
@@ -28,6 +29,7 @@ DAWN = from_datetime(datetime(1700, 1, 1, tzinfo=UTC))
 NEVER = from_datetime(datetime(9000, 1, 1, tzinfo=UTC))
 
 
+@lru_cache(maxsize=4096)
 def iso(instant: Instant) -> str:
     return to_datetime(instant).isoformat()[:-6] + "Z"
 

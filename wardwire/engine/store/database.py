@@ -128,6 +128,13 @@ class Database:
     def claim(self, job: str, *, is_exclusive: bool = True) -> "Claim":
         return Claim(self._engine if self.is_shared else None, job, is_exclusive)
 
+    def checkpoint(self) -> None:
+        """Copy SQLite's log into its file beside the writers. Left to a commit, that holds them all up for 20 ms."""
+        with self._engine.connect() as connection:
+            run(connection, "PRAGMA wal_checkpoint(PASSIVE)")
+            with self._turn():  # what was written meanwhile; the log starts afresh only once all of it is copied
+                run(connection, "PRAGMA wal_checkpoint(PASSIVE)")
+
     def forget_deleted(self) -> None:
         """Empty SQLite's log, which still holds what was deleted. PostgreSQL's vacuum does this in its own time."""
         if not self.is_shared:

@@ -92,7 +92,9 @@ def _insert(dialect: str, table: str, columns: tuple[str, ...], ending: str, row
         ", ".join(f'"{it}"' for it in columns),
         ", ".join(["?" if dialect == "sqlite" else "%s"] * len(columns)),
     )
-    return f'INSERT INTO "{table}" ({names}) VALUES {", ".join([f"({marks})"] * rows)} {ending}'
+    # A failure undoes the whole transaction, so SQLite need not keep a copy of each page to undo one statement by.
+    verb = "INSERT OR FAIL" if dialect == "sqlite" else "INSERT"
+    return f'{verb} INTO "{table}" ({names}) VALUES {", ".join([f"({marks})"] * rows)} {ending}'
 
 
 def insert_rows(
