@@ -48,6 +48,11 @@ def postgres():
         yield cluster
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that one process is not left to finish alone."""
+    items.sort(key=lambda it: it.path.stem not in ("test_docs", "test_faults", "test_site_maps", "test_transfer"))
+
+
 def pytest_generate_tests(metafunc):
     if "database" in metafunc.fixturenames and metafunc.definition.get_closest_marker("both_databases"):
         metafunc.parametrize("database", ["sqlite", "postgresql"], indirect=True)
