@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from sqlalchemy.exc import OperationalError
 
 from tests.builders import at, merge, message, obx, order, pid, pulse, result, stamp, troponin
 from tests.processes import json_lines, run
@@ -16,6 +17,7 @@ from wardwire.engine.connections import SiteError
 from wardwire.engine.site import Site
 from wardwire.engine.status import status
 from wardwire.engine.store import journal
+from wardwire.engine.store.database import Database
 from wardwire.timeline.documents import fact_document
 
 STORED = Path(__file__).parent.parent / "fixtures" / "sites"
@@ -128,3 +130,14 @@ def test_a_site_that_a_release_stored_opens_whole(backup, how, tmp_path):
             assert [[it[key] for key in ("kind", "concept", "value", "observed_at")] for it in found] == facts
         assert [explaining.explain_result(site, it)[0]["reproduced"] for it in expected["results"]] == [True] * 4
     assert len(json_lines(run("models", "list", "--json", "--site", folder))) == 4
+
+
+def test_no_other_process_writes_between_a_commit_and_its_checkpoint(ward):
+    path = ward.folder / "wardwire.db"
+    with closing(Database(path, lock_seconds=0.05)) as other:
+        with ward.site.database.write() as connection:
+            connection.connection.driver_connection.commit()  # SQLite's own lock is free from here on
+            with pytest.raises(OperationalError, match="locked"), other.write():
+                pass
+        with other.write() as connection:
+            assert journal.last_seq(connection) == 0

@@ -110,8 +110,6 @@ class Service:
         stack.callback(self.worker.close)
         loops[" worker"] = _Loop("the worker", lambda: self.worker.step() and self.worker.is_behind, tick)
         loops[" watch"] = _Loop("the daily watch", self.watch, 60)
-        if not site.database.is_shared:
-            loops[" checkpoint"] = _Loop("the checkpoint", self._checkpoint, _TICK_SECONDS / 2)
         self._pollers = {
             name: Poller(site, name, self._accept_polled) for name, it in site.config.servers.items() if it.poll_seconds
         }
@@ -186,10 +184,6 @@ class Service:
             for alarm in report["alarms"]:
                 log.warning("model %s, bundle %s: %s", report["model"], report["bundle"], alarm)
         retention.prune(self.site, now)
-        return False
-
-    def _checkpoint(self) -> bool:
-        self.site.database.checkpoint()
         return False
 
     def poll_soon(self, source: str) -> bool:

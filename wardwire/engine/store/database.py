@@ -9,7 +9,7 @@ import sqlite3
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from sqlalchemy import (
 from sqlalchemy.exc import DBAPIError, InterfaceError, InternalError, OperationalError
 
 from wardwire.engine.store.statements import run
+from wardwire.engine.store.turnstile import Turnstile
 
 SCHEMA = "0001"
 _MIGRATIONS = Path(__file__).parent / "migrations"
@@ -56,6 +57,7 @@ class Database:
         self.is_shared, self._file = isinstance(place, str), place if isinstance(place, Path) else None
         # SQLite makes a second writer poll. Within one process, a lock hands over at once.
         self._writing, self._writer, self._queue = threading.Lock(), list[Connection](), list[None]()
+        self._turnstile = Turnstile(self._file.with_suffix(".lock"), lock_seconds) if self._file and durable else None
         # Parameters are patient data, and errors end up in logs.
         options: dict[str, Any] = {"hide_parameters": True, "max_overflow": -1, "pool_size": 10}
         if isinstance(place, str):
@@ -118,7 +120,8 @@ class Database:
         self._queue.append(None)
         with self._writing:
             self._queue.pop()
-            yield
+            with self._turnstile or nullcontext():
+                yield
 
     @property
     def is_wanted(self) -> bool:
@@ -128,17 +131,10 @@ class Database:
     def claim(self, job: str, *, is_exclusive: bool = True) -> "Claim":
         return Claim(self._engine if self.is_shared else None, job, is_exclusive)
 
-    def checkpoint(self) -> None:
-        """Copy SQLite's log into its file beside the writers. Left to a commit, that holds them all up for 20 ms."""
-        with self._engine.connect() as connection:
-            run(connection, "PRAGMA wal_checkpoint(PASSIVE)")
-            with self._turn():  # what was written meanwhile; the log starts afresh only once all of it is copied
-                run(connection, "PRAGMA wal_checkpoint(PASSIVE)")
-
     def forget_deleted(self) -> None:
         """Empty SQLite's log, which still holds what was deleted. PostgreSQL's vacuum does this in its own time."""
         if not self.is_shared:
-            with self._writing, self._engine.connect() as connection:
+            with self._turn(), self._engine.connect() as connection:
                 connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def version(self) -> str | None:
@@ -164,6 +160,8 @@ class Database:
         while self._writer:
             self._writer.pop().close()
         self._engine.dispose()
+        if self._turnstile:
+            self._turnstile.close()
 
 
 class Claim:
