@@ -2,9 +2,12 @@
 
 import json
 import re
+import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks import peers
@@ -20,18 +23,23 @@ def seconds(*command: object) -> float:
     return round(time.perf_counter() - started, 2)
 
 
-def _compared(ours: float, theirs: float) -> dict:
-    return {"seconds": ours, "peer_seconds": theirs, "ratio": round(theirs / ours, 2)}
+def _compared(ours: Callable[[], float], theirs: Callable[[], float]) -> dict:
+    """The median of three turns each."""
+    our_seconds, their_seconds = map(statistics.median, zip(*[(ours(), theirs()) for _ in range(3)], strict=True))
+    return {"seconds": our_seconds, "peer_seconds": their_seconds, "ratio": round(their_seconds / our_seconds, 2)}
 
 
 def ingest() -> dict:
     folder = data_folder("mimic-iv-demo") / "fhir"
-    theirs = seconds(*peers.command("fhir_resources", folder))
-    with tempfile.TemporaryDirectory() as scratch:
-        site = new_site(Path(scratch) / "site")
-        for path in (Path(__file__).parents[2] / "examples/mimic-iv/maps").glob("*.csv"):
-            (site / "maps" / path.name).write_bytes(path.read_bytes())
-        return _compared(seconds(*COMMAND, "ingest", folder, "--site", site), theirs)
+
+    def ours() -> float:
+        with tempfile.TemporaryDirectory() as scratch:
+            site = new_site(Path(scratch) / "site")
+            for path in (Path(__file__).parents[2] / "examples/mimic-iv/maps").glob("*.csv"):
+                (site / "maps" / path.name).write_bytes(path.read_bytes())
+            return seconds(*COMMAND, "ingest", folder, "--site", site)
+
+    return _compared(ours, partial(seconds, *peers.command("fhir_resources", folder)))
 
 
 def convert() -> dict:
@@ -47,11 +55,10 @@ def convert() -> dict:
         json.dump(messages, file)
         file.flush()
         for times in (1, 10):
-            ours, theirs = (
-                seconds(*COMMAND, "convert", *[corpus] * times),
-                seconds(*peers.command("python_hl7", "parse", file.name, times)),
+            figures[times * len(messages)] = _compared(
+                partial(seconds, *COMMAND, "convert", *[corpus] * times),
+                partial(seconds, *peers.command("python_hl7", "parse", file.name, times)),
             )
-            figures[times * len(messages)] = _compared(ours, theirs)
     return figures
 
 

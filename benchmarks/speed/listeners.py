@@ -80,9 +80,14 @@ def mllp() -> dict:
 def dilution() -> dict:
     """From sending an order until the LIS has its instruction."""
     traffic, arrived = Traffic(), queue.SimpleQueue()
-    with _peer("python_hl7") as port, Wire(port) as wire:
-        trips = [_timed(wire.exchange, traffic.result()) for _ in range(2000)]
-    figures = {"python_hl7_round_trip_ms": round(trip := 1000 * statistics.median(trips), 3)}
+    figures, waits, trips = {}, {}, []
+
+    def time_the_peer() -> None:
+        """Between our turns, while the service has no load."""
+        with _peer("python_hl7") as port, Wire(port) as wire:
+            trips.extend(_timed(wire.exchange, traffic.result()) for _ in range(2000))
+
+    time_the_peer()
     with site_with_receivers(arrived.put) as site, running(site, traffic) as server, Wire(server.mllp_port) as wire:
         patients = itertools.count(10_000)
 
@@ -95,27 +100,29 @@ def dilution() -> dict:
                 pass
             return 1000 * (time.perf_counter() - started)
 
-        def note(name: str, waits: list[float]) -> None:
-            median, p99 = np.percentile(waits, (50, 99)).tolist()
-            figures[name] = {"orders": len(waits), "median_ms": round(median, 2), "p99_ms": round(p99, 1)}
-            figures[name] |= {"median_ratio": round(median / trip, 1), "p99_ratio": round(p99 / trip, 1)}
-
-        note("idle", [order_one() for _ in range(300)])
+        waits["idle"] = [order_one() for _ in range(300)]
+        time_the_peer()
         half = figures["half_rate"] = rates(site, [server.mllp_port], traffic.mixed(10_000), 16)[1] // 2
         load = itertools.chain.from_iterable(map(Traffic(seed=14).mixed, itertools.repeat(20)))
         (file := site.folder / "ward.hl7").write_bytes(b"\n".join(surgical_ward(1000, traffic.now)))
         with beside(lambda: send([server.mllp_port], load, 16, half)) as loading:
-            note("at_half_rate", [order_one() for _ in range(300)])
+            waits["at_half_rate"] = [order_one() for _ in range(300)]
             with subprocess.Popen(
                 [*COMMAND, "ingest", file, "--site", site.folder], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
             ) as importing:
-                note("during_an_import", [order_one() for _ in iter(importing.poll, 0)])
+                waits["during_an_import"] = [order_one() for _ in iter(importing.poll, 0)]
             # Every scheduled score, the 1,000 imported patients' among them, falls due at once.
             with site.database.write() as connection:
                 decisions.retire_after(connection, traffic.now - HOUR, began := wall_time())
-            note("during_a_round", [order_one() for _ in iter(lambda: _next_due(site) > began, True)])
+            waits["during_a_round"] = [order_one() for _ in iter(lambda: _next_due(site) > began, True)]
             figures["round_seconds"] = round((wall_time() - began) / SECOND, 1)
             assert loading.is_alive()
+    time_the_peer()
+    figures["python_hl7_round_trip_ms"] = round(trip := 1000 * statistics.median(trips), 3)
+    for name, some in waits.items():
+        median, p99 = np.percentile(some, (50, 99)).tolist()
+        figures[name] = {"orders": len(some), "median_ms": round(median, 2), "p99_ms": round(p99, 1)}
+        figures[name] |= {"median_ratio": round(median / trip, 1), "p99_ratio": round(p99 / trip, 1)}
     return figures
 
 
