@@ -1,5 +1,6 @@
 import math
 from datetime import UTC
+from zoneinfo import ZoneInfo
 
 import httpx
 import numpy as np
@@ -16,13 +17,14 @@ from wardwire.models.bundle import STARTERS, Bundle
 from wardwire.models.contract import Features, Occasion, Training, same_arrays
 from wardwire.models.distress import comparison, elastic_net
 from wardwire.models.distress.areas import read_areas
-from wardwire.models.distress.features import EVER, Record
+from wardwire.models.distress.features import EVER, Record, day_of
 from wardwire.models.distress.model import PsychiatricDistress
 from wardwire.models.distress.published import ODDS_RATIOS
 from wardwire.models.distress.vocabulary import NAMES, specialty_of
 from wardwire.simulator import hospital
 from wardwire.simulator.eye_clinic import eye_history
 from wardwire.spreadsheets import SheetError
+from wardwire.timeline.instants import MINUTE, to_datetime
 
 NOON = 12
 NAMED = '[destinations.ehr]\nurl = "http://127.0.0.1:1/fhir"\nmodels = ["distress"]'
@@ -271,3 +273,12 @@ def test_a_site_calibrates_the_starter_or_trains_its_own_and_compares_methods(mo
     methods, subgroups, *_ = model.compare(examples, [], Training())
     assert [row[0] for row in methods.rows][-3:] == ["Elastic net, 5 years alone", "Random forest", "CatBoost"]
     assert {row[0].partition(":")[0] for row in subgroups.rows} == {"Subspecialty", "Eye disease", "Race", "Sex", "Age"}
+
+
+@pytest.mark.parametrize("name", ["UTC", "America/Chicago", "America/Santiago", "Asia/Kathmandu", "Pacific/Kiritimati"])
+def test_a_day_is_the_sites_through_a_year_of_clock_changes(name):
+    zone, instants = (
+        ZoneInfo(name),
+        [at(0) + quarter * 15 * MINUTE - early for quarter in range(35_040) for early in (0, 1)],
+    )
+    assert [day_of(it, zone) for it in instants] == [to_datetime(it).astimezone(zone).toordinal() for it in instants]

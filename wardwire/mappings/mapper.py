@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -197,6 +197,7 @@ def _number(fact: Fact, concept: Concept, meaning: Meaning) -> tuple[float | Non
     return value, reason or (None if concept.admits(value) else "impossible value")
 
 
+@lru_cache(maxsize=1024)
 def source_names(source: str) -> tuple[str, ...]:
     """The names that a map's `source` column can give this sender, most exact first."""
     return tuple(dict.fromkeys((source.casefold(), source.casefold().partition("@")[0], "")))

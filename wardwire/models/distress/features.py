@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from datetime import tzinfo
+from datetime import date, datetime, time, tzinfo
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -13,7 +13,7 @@ from wardwire.models.distress.phenotype import WINDOW_DAYS, Mark
 from wardwire.models.distress.vocabulary import COLUMN, GROUPS, HABITS, NAMES, PERSONAL, RACES, WINDOWS
 from wardwire.timeline.facts import Fact
 from wardwire.timeline.history import Timeline
-from wardwire.timeline.instants import MINUTE, NEVER, Instant, to_datetime
+from wardwire.timeline.instants import DAY, NEVER, Instant, from_datetime, to_datetime
 
 # The outcome is made from these, so within 180 days they would give it away.
 _LEAKY = frozenset({*(f"ccs:{it}" for it in (650, 651, 655, 657, 660, 661)), "ccs_procedure:218"})
@@ -37,7 +37,6 @@ _RACES = {
 }
 _RACE_OF = {word: race for race, words in _RACES.items() for word in words.split()}
 _UNSAID = frozenset({"", "u", "unk", "unknown", "asku", "declined", "refused", "unable", "patient"})
-_QUARTER_HOUR = 15 * MINUTE  # every zone's offset is a whole number of these
 _THREE_MONTHS, _ONE_YEAR, _FIVE_YEARS = WINDOWS.values()
 _NO_MARKS: list[str] = []
 Moment = tuple[Instant, int]  # a time, and a journal entry
@@ -45,12 +44,20 @@ EVER = NEVER, 0
 
 
 @lru_cache(maxsize=65536)
-def _ordinal(quarter: int, zone: tzinfo) -> int:
-    return to_datetime(quarter * _QUARTER_HOUR).astimezone(zone).toordinal()
+def _midnights(utc_day: int, zone: tzinfo) -> tuple[int, Instant, Instant]:
+    """The zone's day at the start of a UTC day, and when the two days after that one begin."""
+    today = to_datetime(utc_day * DAY).astimezone(zone).toordinal()
+    return today, local_instant(today + 1, time(), zone), local_instant(today + 2, time(), zone)
+
+
+@lru_cache(maxsize=16384)
+def local_instant(day: int, at: time, zone: tzinfo) -> Instant:
+    return from_datetime(datetime.combine(date.fromordinal(day), at, zone))
 
 
 def day_of(instant: Instant, zone: tzinfo) -> int:
-    return _ordinal(instant // _QUARTER_HOUR, zone)
+    today, tomorrow, after = _midnights(instant // DAY, zone)
+    return today + (instant >= tomorrow) + (instant >= after)
 
 
 def first_known(fact: Fact) -> Moment:

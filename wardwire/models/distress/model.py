@@ -1,8 +1,7 @@
 """The evening before an eye-clinic visit, and at its check-in: whether to offer a screen for depression and anxiety."""
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import date, datetime, time
-from functools import lru_cache
+from datetime import time
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
@@ -27,11 +26,11 @@ from wardwire.models.contract import (
 )
 from wardwire.models.distress import evaluation, phenotype, vocabulary
 from wardwire.models.distress.areas import read_areas
-from wardwire.models.distress.features import EVER, Moment, Record, day_of, first_known, race_of
+from wardwire.models.distress.features import EVER, Moment, Record, day_of, first_known, local_instant, race_of
 from wardwire.models.distress.vocabulary import COLUMN, NAMES, in_words, specialty_of
 from wardwire.timeline.facts import Coding, Fact
 from wardwire.timeline.history import Timeline
-from wardwire.timeline.instants import DAY, HOUR, Instant, from_datetime
+from wardwire.timeline.instants import DAY, HOUR, Instant
 from wardwire.timeline.results import Decision, NotScored, Risk
 
 OPT_OUT = "screening_opt_out"
@@ -110,11 +109,11 @@ class PsychiatricDistress(Model):
         for day, facts in by_day.items():
             anchor = min(facts, key=lambda it: (it.kind != "appointment", first_known(it)))
             # History learns of a visit only after a delay, and of a bare date only the next day.
-            expires_at = _local(day + 1, time(), self._zone) + 3 * HOUR
+            expires_at = local_instant(day + 1, time(), self._zone) + 3 * HOUR
             if any(it.status not in ("planned", "booked") for it in facts):
                 found.append((Occasion(anchor, anchor.observed_at or 0, expires_at), first_known(anchor)[0]))
             else:
-                evening = _local(day - 1, self.settings.nightly_at, self._zone)
+                evening = local_instant(day - 1, self.settings.nightly_at, self._zone)
                 found.append((Occasion(anchor, evening, expires_at), evening))
         return found
 
@@ -250,11 +249,6 @@ class PsychiatricDistress(Model):
         from wardwire.models.distress.comparison import compare
 
         return compare([*train, *test], training.seed)
-
-
-@lru_cache(maxsize=16384)
-def _local(day: int, at: time, zone: ZoneInfo) -> Instant:
-    return from_datetime(datetime.combine(date.fromordinal(day), at, zone))
 
 
 def _has_opted_out(timeline: Timeline) -> bool:
