@@ -20,6 +20,7 @@ from tests.processes import Wire, new_site, run, serve, settled, wait_for
 from tests.test_ileus import operate, run_until, said
 from wardwire.adapters.hl7v2.framing import frame
 from wardwire.engine.clock import Clock
+from wardwire.engine.faults import describe
 from wardwire.engine.filing import Filer
 from wardwire.engine.service import Service
 from wardwire.simulator import receivers
@@ -221,3 +222,9 @@ def test_each_default_limit_refuses_under_a_cap_on_memory_and_time(tmp_path):
         ):
             heady.sendall(b"GET / HTTP/1.1\r\nA: " + b"x" * 100 * megabyte)
         wait_for(lambda: "MSA|AA" in Wire(server.mllp_port).exchange(result(2, obx(2))))
+
+
+def test_another_librarys_operational_error_is_described_by_its_place():
+    with pytest.raises(sqlite3.OperationalError) as caught, closing(sqlite3.connect(":memory:")) as connection:
+        connection.execute("SELECT Smith")
+    assert re.fullmatch(r"OperationalError at test_faults\.py:\d+", describe(caught.value))

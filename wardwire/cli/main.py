@@ -103,4 +103,4 @@ def main() -> None:
         say(f"wardwire: {explained[0]}")
         sys.exit(explained[1])
     finally:
-        gc.freeze()  # or Python would spend a tenth of a second looking for garbage on its way out
+        gc.freeze()  # or Python would spend tenths of a second looking for garbage on its way out

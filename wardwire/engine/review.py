@@ -127,7 +127,6 @@ class Reviewer:
         """Whether an open occasion is past being scored."""
         if before is None:
             return on_schedule and not self._model.is_scheduled
-        # One instruction for a tube: none after a rerun, a dilution by hand, or a cancel that was undone.
         result = before.result
         # Its tube has been run undiluted. Each order that never gets a result would otherwise be scored anew each time.
         if (
@@ -138,6 +137,7 @@ class Reviewer:
             and not before.is_told
         ):
             return True
+        # One instruction for a tube: none after a rerun, a dilution by hand, or a cancel that was undone.
         is_made = isinstance(result, Dilution) and bool(result.made_by_hand)
         return is_made or isinstance(result, Rerun) or (isinstance(result, Withdrawn) and before.diluted > 1)
 

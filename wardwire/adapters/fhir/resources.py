@@ -104,10 +104,11 @@ def read_encounter(scope: Scope, encounter: views.Encounter) -> Chart:
     began, ended = scope.time(encounter.period.start, "period.start"), scope.time(encounter.period.end, "period.end")
     status = _status(scope, encounter, _ENCOUNTER)
     ended = ended if status in ("finished", "unknown") else None
-    parent, term = scope.target(encounter.part_of, "Encounter"), next(iter(encounter.type), views.Concept())
+    parent = scope.target(encounter.part_of, "Encounter")
+    term = scope.term("encounter", next(iter(encounter.type), views.Concept()))
 
     def version(place: Place, moves_later: int = 0) -> Fact:
-        fact = Fact("encounter", scope.key, scope.term("encounter", term), status, encounter=scope.own.id)
+        fact = Fact("encounter", scope.key, term, status, encounter=scope.own.id)
         fact.details = _said(
             location=place.location.display,
             disposition=encounter.hospitalization.discharge_disposition.label,
